@@ -1,0 +1,51 @@
+"""Actor-critic reinforcement learning in JAX.
+
+Names load on first use, so that `import jaxrl.losses` and `jaxrl --help` stay light.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxrl import agents, distributions, envs, losses, runs, spaces, types
+    from jaxrl.envs import make_env
+    from jaxrl.runs import load
+    from jaxrl.training import evaluate, init, iterate, train
+
+__version__ = "0.1.0"
+__all__ = [
+    "agents",
+    "distributions",
+    "envs",
+    "evaluate",
+    "init",
+    "iterate",
+    "load",
+    "losses",
+    "make_env",
+    "runs",
+    "spaces",
+    "train",
+    "types",
+]
+
+_HOMES = {
+    "evaluate": "training",
+    "init": "training",
+    "iterate": "training",
+    "load": "runs",
+    "make_env": "envs",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"jaxrl.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"jaxrl.{name}")
+    raise AttributeError(f"module 'jaxrl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

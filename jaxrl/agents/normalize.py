@@ -1,0 +1,119 @@
+"""Running normalisation of observations and of rewards, as wrappers around any agent."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl.errors import BadInput
+from jaxrl.learning.statistics import RunningMoments
+from jaxrl.learning.wrapper import AgentWrapper
+from jaxrl.settings import traced
+from jaxrl.spaces import Box, Space
+from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
+
+
+class NormalizeObservations(AgentWrapper):
+    """Standardise Box observations by their running mean and variance.
+
+    The statistics change only after an update, so learning sees the inputs that acting saw, and
+    evaluation leaves them alone.
+    """
+
+    clip: float = traced(10.0, "Limit on a standardised observation.", above=0)
+
+    def inner_spec(self, spec: Spec) -> Spec:
+        obs = jax.tree.map(lambda s: Box(s.shape) if isinstance(s, Box) else s, spec.obs)
+        return dataclasses.replace(spec, obs=obs)
+
+    def init(self, spec: Spec, key: Array) -> AgentState:
+        moments = jax.tree.map(
+            lambda s: RunningMoments.create(s.shape) if isinstance(s, Box) else None, spec.obs
+        )
+        return self.outer(spec, self.agent.init(self.inner_spec(spec), key), moments)
+
+    def normalized(self, state: AgentState, steps: TimeStep) -> TimeStep:
+        """The rows as the wrapped agent sees them."""
+
+        def scale(x: Array, moments: RunningMoments | None) -> Array:
+            return x if moments is None else jnp.clip(moments.normalize(x), -self.clip, self.clip)
+
+        return steps.replace(obs=jax.tree.map(scale, steps.obs, state.shared["own"]))
+
+    def act(
+        self, state: AgentState, memory: PyTree, timestep: TimeStep, noise: PyTree, greedy: bool
+    ) -> tuple[Array, PyTree, PyTree]:
+        return super().act(state, memory, self.normalized(state, timestep), noise, greedy)
+
+    def learn(
+        self,
+        state: AgentState,
+        trajectory: Trajectory,
+        key: Array,
+        progress: ArrayLike,
+        axis_name: str | None,
+    ) -> tuple[AgentState, Metrics]:
+        seen = trajectory.replace(steps=self.normalized(state, trajectory.steps))
+        inner, metrics = self.learn_inner(state, seen, key, progress, axis_name)
+        mask = _acting(trajectory)
+
+        def update(_: Space, x: Array, moments: Any) -> RunningMoments | None:
+            return None if moments is None else moments.update(x, mask, axis_name)
+
+        moments = jax.tree.map(update, state.spec.obs, trajectory.before.obs, state.shared["own"])
+        return self.outer(state.spec, inner, moments), metrics
+
+
+class NormalizeRewards(AgentWrapper):
+    """Divide rewards by the running deviation of the discounted return. Reports stay raw."""
+
+    gamma: float | None = traced(
+        None, "The discount of that return; none uses the agent's.", low=0, high=1
+    )
+    clip: float = traced(10.0, "Limit on a scaled reward.", above=0)
+
+    def check(self, spec: Spec, devices: int = 1) -> None:
+        super().check(spec, devices)
+        self.discount()
+
+    def discount(self) -> float:
+        agent: Any = self
+        while getattr(agent, "gamma", None) is None:
+            if not isinstance(agent, AgentWrapper):
+                raise BadInput(f"{type(agent).__name__} has no gamma. Set normalize_rewards_gamma.")
+            agent = agent.agent
+        return agent.gamma
+
+    def init(self, spec: Spec, key: Array) -> AgentState:
+        agents = () if spec.agents is None else (spec.agents,)
+        returns = jnp.zeros((self.batch_shape(spec)[1], *agents), jnp.float32)
+        return self.outer(spec, self.agent.init(spec, key), RunningMoments.create(), returns)
+
+    def learn(
+        self,
+        state: AgentState,
+        trajectory: Trajectory,
+        key: Array,
+        progress: ArrayLike,
+        axis_name: str | None,
+    ) -> tuple[AgentState, Metrics]:
+        def accumulate(running: Array, row: TimeStep) -> tuple[Array, Array]:
+            total = self.discount() * running + row.reward
+            return jnp.where(row.last, 0, total.T).T, total
+
+        running, returns = jax.lax.scan(accumulate, state.per_env["own"], trajectory.after)
+        moments = state.shared["own"].update(returns, _acting(trajectory), axis_name)
+        rewards = jnp.clip(trajectory.steps.reward / moments.std, -self.clip, self.clip)
+        scaled = trajectory.replace(steps=trajectory.steps.replace(reward=rewards))
+        inner, metrics = self.learn_inner(state, scaled, key, progress, axis_name)
+        return self.outer(state.spec, inner, moments, running), metrics
+
+
+def _acting(trajectory: Trajectory) -> Array:
+    """[T, B, *A]: the valid transitions of living agents."""
+    before = trajectory.before
+    valid = jnp.broadcast_to(trajectory.valid.T, before.reward.T.shape).T
+    return valid if before.alive is None else valid & before.alive

@@ -1,0 +1,65 @@
+"""The command line. Each command is a module, imported only when it runs."""
+
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from jaxrl import __version__
+from jaxrl.errors import BadInput, unknown
+
+COMMANDS = {
+    "list": "Show the agents, environments and presets.",
+    "train": "Train an agent: jaxrl train ppo --env CartPole-v1",
+    "resume": "Go on with a run, or extend it.",
+    "eval": "Play fresh episodes with a trained agent, or record one.",
+    "plot": "Draw learning curves.",
+    "export": "Write a policy as one file that runs without jaxrl.",
+    "bench": "Measure training speed.",
+}
+DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status."""
+    command, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(f"jaxrl {__version__}" if command == "--version" else _usage())
+        return DONE
+    try:
+        if command not in COMMANDS:
+            raise unknown("command", command, COMMANDS)
+        from jaxrl.cli.startup import configure
+
+        configure()
+        return importlib.import_module(f"jaxrl.cli.{command}_command").main(arguments)
+    except BadInput as error:
+        return _fail(f"error: {error}", BAD_INPUT)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        return _fail(f"error: {error.strerror or error}{where}. What was saved is intact.", FAILED)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", INTERRUPTED)
+    except Exception:
+        return _fail(traceback.format_exc(), FAILED)
+
+
+def _fail(message: str, status: int) -> int:
+    print(message, file=sys.stderr, flush=True)
+    if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        os._exit(
+            status
+        )  # an orderly exit would wait for the processes that are waiting for this one
+    return status
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<8}{text}" for name, text in COMMANDS.items())
+    return (
+        "usage: jaxrl COMMAND [options]\n\nActor-critic reinforcement learning in JAX.\n\n"
+        f"commands:\n{commands}\n\n`jaxrl COMMAND --help` lists a command's options."
+    )

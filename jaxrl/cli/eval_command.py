@@ -1,0 +1,73 @@
+"""`jaxrl eval`."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from jaxrl.cli import DONE, flags
+from jaxrl.cli.report import describe, print_table
+from jaxrl.runs.config import RunSettings
+from jaxrl.runs.display import warn
+from jaxrl.runs.loading import changed_env, trained_runs
+from jaxrl.runs.video import record
+from jaxrl.settings import settings_of
+from jaxrl.training import evaluate
+
+
+@dataclasses.dataclass(kw_only=True)
+class Eval(flags.Stored):
+    """Play fresh episodes, and print each mean with its 95% confidence interval."""
+
+    episodes: int | None = None
+    """How many; by default 128, or fewer for slow environments."""
+    greedy: bool = False
+    """Take the most likely action instead of sampling."""
+    best: bool = False
+    """Use the best checkpoint instead of the latest."""
+    run: int | None = None
+    """Only this run of several."""
+    seed: int = 0
+    """The seed of the episodes."""
+    video: str | None = None
+    """Also write one episode of the first run to this GIF."""
+    env_option: flags.Pairs = dataclasses.field(default_factory=list)
+    """Change an option of the environment."""
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = flags.parse(Eval, "eval", arguments)
+    key = jax.random.key(settings_of(RunSettings)["seed"].parse(options.seed))
+    changes = flags.env_options(options.env_option)
+    rows: list[list[str]] = []
+    runs = trained_runs(options.folder, options.run, options.best, options.env, None, warn)
+    for run, state in runs:
+        env = changed_env(options.folder, run, options.env, changes)
+        episodes = env.eval_episodes if options.episodes is None else options.episodes
+        if options.video and not rows:
+            record(run.agent, state, env, key, options.video, greedy=options.greedy)
+        scores = evaluate(run.agent, state, env, key, episodes, greedy=options.greedy)
+        names = ["return", *sorted(set(scores) - {"return"})]
+        place = [
+            str(run.number),
+            f"{run.seed} {describe(run.overrides)}",
+            f"{int(state.env_steps):,}",
+        ]
+        rows.append([*place, *(_with_interval(np.asarray(scores[name])) for name in names)])
+    policy = "greedy" if options.greedy else "sampled"
+    print(f"Mean of {episodes} {policy} episodes, with its 95% confidence interval:")
+    print_table(["run", "seed", "steps", *names], rows)
+    if options.video:
+        print(f"Wrote {options.video}")
+    return DONE
+
+
+def _with_interval(values: np.ndarray) -> str:
+    """Student's interval for the mean."""
+    from scipy.special import stdtrit
+
+    if len(values) < 2:
+        return f"{values.mean():.4g}"
+    half = stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / np.sqrt(len(values))
+    return f"{values.mean():.4g} +/- {half:.2g}"

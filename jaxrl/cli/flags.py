@@ -1,0 +1,143 @@
+"""A flag for each setting. Flags arrive as text, and are parsed as a config file's values are."""
+
+import dataclasses
+import tomllib
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar
+
+import tyro
+
+from jaxrl.agents import AGENTS
+from jaxrl.errors import BadInput, unknown
+from jaxrl.runs.config import summary_line
+from jaxrl.settings import Setting
+
+Options = TypeVar("Options")
+Pairs = Annotated[tyro.conf.UseAppendAction[list[str]], tyro.conf.arg(metavar="NAME=VALUE")]
+
+
+@dataclasses.dataclass(kw_only=True)
+class Stored:
+    """The options of every command that opens a run."""
+
+    folder: tyro.conf.Positional[str]
+    """The run folder."""
+    env: str | None = None
+    """The environment again, if it is my_module:factory."""
+
+
+def parse(options: type[Options], program: str, arguments: Sequence[str]) -> Options:
+    """Fills a dataclass from the arguments."""
+    style = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff)
+    return tyro.cli(options, prog=f"jaxrl {program}", args=arguments, config=style)
+
+
+def split_agent(command: str, arguments: Sequence[str]) -> tuple[str, list[str]]:
+    """Takes the agent's name off the front. Without one, only --help is answered."""
+    if arguments and not arguments[0].startswith("-"):
+        return arguments[0], list(arguments[1:])
+    if not {"-h", "--help"} & set(arguments):
+        raise BadInput(f"Name the agent first: jaxrl {command} {{{','.join(AGENTS)}}} --env ID")
+    agents = "\n".join(f"  {name:<11}{summary_line(cls)}" for name, cls in AGENTS.items())
+    print(
+        f"usage: jaxrl {command} AGENT --env ID [options]\n\nagents:\n{agents}\n\n"
+        f"`jaxrl {command} AGENT --help` lists every option and setting."
+    )
+    raise SystemExit(0)
+
+
+def parse_with_settings(
+    options: type[Options],
+    groups: Mapping[str, Mapping[str, Setting]],
+    program: str,
+    arguments: Sequence[str],
+) -> tuple[Options, dict[str, str]]:
+    """Fills `options`, and returns the text of the settings whose flags were given."""
+    fields: list[Any] = [("command", Annotated[options, tyro.conf.arg(name="")])]
+    for title, settings in groups.items():
+        flags = [(name, _flag(setting), None) for name, setting in settings.items()]
+        group = dataclasses.make_dataclass("Group", flags, namespace={"__doc__": " "})
+        fields.append((title.replace(" ", "_"), group))
+    everything = dataclasses.make_dataclass("Flags", fields, namespace={"__doc__": options.__doc__})
+    known = {name: setting for group in groups.values() for name, setting in group.items()}
+    arguments = [word for argument in arguments for word in _spelled_out(argument, known)]
+    _check_flags(arguments, [*known, *_field_names(options), "help"])
+    parsed = dict(vars(parse(everything, program, arguments)))
+    command = parsed.pop("command")
+    given = {name: text for group in parsed.values() for name, text in vars(group).items()}
+    return command, {name: text for name, text in given.items() if text is not None}
+
+
+def named_values(pairs: Sequence[str], flag: str) -> dict[str, str]:
+    """["a=1"] -> {"a": "1"}."""
+    values = {}
+    for pair in pairs:
+        name, equals, value = (part.strip() for part in pair.partition("="))
+        if not (name and equals and value):
+            raise BadInput(f"{flag} takes NAME=VALUE, but got {pair!r}.")
+        if (name := name.replace("-", "_")) in values:
+            raise BadInput(f"{flag} names {name} twice. Give it once.")
+        values[name] = value
+    return values
+
+
+def env_options(pairs: Sequence[str]) -> dict[str, Any]:
+    return {name: literal(text) for name, text in named_values(pairs, "--env-option").items()}
+
+
+def literal(text: str) -> Any:
+    """A number, truth value or list if the text is one in TOML, and otherwise the text."""
+    word = text.lower() if text.lower() in ("true", "false") else text
+    try:
+        table = tomllib.loads(f"value = {word}")
+    except tomllib.TOMLDecodeError:
+        return text
+    plain = len(table) == 1 and "#" not in text and isinstance(table["value"], int | float | list)
+    return table["value"] if plain else text
+
+
+def _flag(setting: Setting) -> Any:
+    kind = setting.kind
+    if type(None) in typing.get_args(kind):
+        kind = typing.get_args(kind)[0]
+    origin = typing.get_origin(kind)
+    if origin is Literal:
+        metavar = "{" + ",".join(typing.get_args(kind)) + "}"
+    else:
+        metavar = "[true|false]" if kind is bool else "N,N" if origin else kind.__name__.upper()
+    spec: Any = tyro.constructors.PrimitiveConstructorSpec(
+        nargs="*" if kind is bool or origin is tuple else 1,
+        metavar=metavar,
+        instance_from_str=lambda words: ",".join(words) if words or kind is not bool else "true",
+        is_instance=lambda _: True,
+        str_from_instance=lambda text: [str(text)],
+    )
+    default = setting.default
+    shown = ",".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
+    hint = f"(default: {shown})"
+    return Annotated[Any, spec, tyro.conf.arg(help=setting.doc, help_behavior_hint=hint)]
+
+
+def _spelled_out(argument: str, known: Mapping[str, Setting]) -> list[str]:
+    """--no-x stands for --x false."""
+    name = argument.removeprefix("--no-").replace("-", "_")
+    if argument.startswith("--no-") and name in known and known[name].kind in (bool, bool | None):
+        return [f"--{name.replace('_', '-')}", "false"]
+    return [argument]
+
+
+def _field_names(options: type) -> list[str]:
+    names = []
+    for field in dataclasses.fields(options):
+        nested = isinstance(field.type, type) and dataclasses.is_dataclass(field.type)
+        names += _field_names(field.type) if nested else [field.name]  # type: ignore[arg-type]
+    return names
+
+
+def _check_flags(arguments: Sequence[str], names: Sequence[str]) -> None:
+    flags = [f"--{name.replace('_', '-')}" for name in names]
+    for argument in arguments:
+        flag = argument.partition("=")[0].replace("_", "-")
+        if flag.startswith("--") and flag not in flags:
+            raise unknown("flag", flag, flags)

@@ -1,0 +1,70 @@
+"""What the command line prints when a run ends."""
+
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from jaxrl.cli import DONE, FAILED, INTERRUPTED
+from jaxrl.envs.registry import names_code
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    width = None if sys.stdout.isatty() else 10_000
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+
+
+def describe(overrides: dict[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in overrides.items())
+
+
+def conclude(summary: dict[str, Any], folder: str) -> int:
+    """Prints the results or the command that resumes, and returns the exit status."""
+    statuses = {run["status"] for run in summary["runs"]}
+    if jax.process_index() == 0:
+        if "interrupted" in statuses:
+            env = ["--env", summary["env"]] if names_code(summary["env"]) else []
+            command = shlex.join(["jaxrl", "resume", folder, *env])
+            print(f"Stopped and saved. To go on:\n  {command}")
+        else:
+            _print_ranking(summary["runs"])
+            print(
+                f"{summary['steps_per_second']:,.0f} steps/s over {summary['train_seconds']:.1f} s, "
+                f"after {summary['compile_seconds']:.1f} s of compiling. Saved in {folder}"
+            )
+    return INTERRUPTED if "interrupted" in statuses else FAILED if "diverged" in statuses else DONE
+
+
+def _print_ranking(runs: list[dict[str, Any]]) -> None:
+    """One row for each swept setting, best first, with medians over its seeds."""
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for run in runs:
+        groups.setdefault(describe(run["overrides"]), []).append(run)
+    others = sorted({name for run in runs for name in run["eval"] or {}} - {"return"})
+    ranked = []
+    for label, group in groups.items():
+        done = [run for run in group if run["eval"]]
+        count = f"{len(done)}" + (f" of {len(group)}" if len(done) < len(group) else "")
+        if not done:
+            ranked.append((-np.inf, [label, count, "diverged"]))
+            continue
+        returns = [run["eval"]["return"] for run in done]
+        spread = f" ({min(returns):.4g} to {max(returns):.4g})" if len(done) > 1 else ""
+        medians = [np.median([run["eval_greedy"]["return"] for run in done])]
+        medians += [np.median([run["eval"].get(name, np.nan) for run in done]) for name in others]
+        cells = [f"{np.median(returns):.4g}{spread}", *(f"{median:.4g}" for median in medians)]
+        ranked.append((np.median(returns), [label, count, *cells]))
+    ranked.sort(key=lambda entry: -entry[0])
+    columns = ["rank", "settings", "seeds", "return", "greedy return", *others]
+    skip = 0 if runs[0]["overrides"] else 2
+    print("Final evaluation" + (", median over seeds:" if len(runs) > len(groups) else ":"))
+    print_table(columns[skip:], ([str(n), *row][skip:] for n, (_, row) in enumerate(ranked, 1)))

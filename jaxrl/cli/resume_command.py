@@ -1,0 +1,31 @@
+"""`jaxrl resume`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import tyro
+
+from jaxrl.cli import flags
+from jaxrl.cli.report import conclude
+from jaxrl.cli.startup import Cluster
+from jaxrl.runs import resume
+
+
+@dataclasses.dataclass(kw_only=True)
+class Resume(flags.Stored):
+    """Go on with a run from its latest checkpoint."""
+
+    steps: Annotated[str | None, tyro.conf.arg(metavar="N")] = None
+    """A new, larger total of steps."""
+    devices: int | None = None
+    """Another number of devices."""
+    cluster: Cluster = dataclasses.field(default_factory=Cluster)
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = flags.parse(Resume, "resume", arguments)
+    options.cluster.join()
+    steps: Any = options.steps  # text such as 1e6, which is parsed like any setting
+    summary = resume(options.folder, steps=steps, devices=options.devices, env=options.env)
+    return conclude(summary, options.folder)

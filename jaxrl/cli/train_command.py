@@ -1,0 +1,69 @@
+"""`jaxrl train`."""
+
+import dataclasses
+import os
+import re
+import time
+from collections.abc import Sequence
+
+from jaxrl.cli import flags
+from jaxrl.cli.report import conclude
+from jaxrl.cli.startup import Cluster
+from jaxrl.errors import BadInput
+from jaxrl.runs import run
+from jaxrl.runs.config import agent_class, known_settings
+
+
+@dataclasses.dataclass(kw_only=True)
+class Task:
+    env: str | None = None
+    """A name from `jaxrl list`, envpool:ID, gymnasium:ID or my_module:factory."""
+    env_option: flags.Pairs = dataclasses.field(default_factory=list)
+    """An option of the environment."""
+    preset: str | None = None
+    """Named settings, from `jaxrl list`."""
+    config: str | None = None
+    """A TOML file of settings, such as a run's config.toml."""
+
+
+@dataclasses.dataclass(kw_only=True)
+class Train(Task):
+    """Train an agent. Later wins: the defaults below, the tuned preset for the environment,
+    --preset, --config, flags."""
+
+    out: str | None = None
+    """The run folder; by default a new one under runs/."""
+    sweep: flags.Pairs = dataclasses.field(default_factory=list)
+    """NAME=V1,V2: train with each value of a setting, or of an option as env.NAME."""
+    cluster: Cluster = dataclasses.field(default_factory=Cluster)
+
+
+def main(arguments: Sequence[str]) -> int:
+    agent, arguments = flags.split_agent("train", arguments)
+    groups = known_settings(agent_class(agent))
+    options, settings = flags.parse_with_settings(Train, groups, f"train {agent}", arguments)
+    sweep = {
+        name: [flags.literal(value.strip()) for value in values.split(",")]
+        for name, values in flags.named_values(options.sweep, "--sweep").items()
+    }
+    if options.out is None and options.cluster != Cluster():
+        raise BadInput("Several processes need one folder that they all see. Give --out.")
+    options.cluster.join()
+    out = options.out or _new_folder(agent, options.env)
+    summary = run(
+        agent,
+        options.env,
+        out,
+        preset=options.preset,
+        config=options.config,
+        env_options=flags.env_options(options.env_option),
+        sweep=sweep,
+        **settings,  # type: ignore[arg-type]
+    )
+    return conclude(summary, out)
+
+
+def _new_folder(agent: str, env: str | None) -> str:
+    name = re.sub(r"[^\w.-]+", "-", f"{agent}-{env or 'config'}-{time.strftime('%Y%m%d-%H%M%S')}")
+    path = os.path.join("runs", name)
+    return f"{path}-{os.getpid()}" if os.path.exists(path) else path

@@ -1,0 +1,129 @@
+"""Action distributions. Each takes any leading axes and gives one log-probability per action.
+
+A *sample* is what `log_prob` scores and an *action* is what the environment gets. They differ only
+for Gaussians, whose samples are clipped or squashed into the bounds. Agents store the sample, so
+that a saturated tanh is never inverted.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl.losses.actor_critic import categorical_entropy
+
+__all__ = ["Categorical", "Distribution", "Gaussian", "MultiCategorical"]
+
+
+class Categorical(NamedTuple):
+    """One choice among n."""
+
+    logits: Array  # [..., n]
+
+    def masked(self, allowed: Array | None) -> "Categorical":
+        """Forbids the actions that are not `allowed`. A row that allows none becomes uniform."""
+        if allowed is None:
+            return self
+        return Categorical(jnp.where(allowed, self.logits, -1e30))
+
+    def sample(self, key: Array) -> Array:
+        return self.perturbed(jax.random.gumbel(key, self.logits.shape))
+
+    def perturbed(self, gumbel: Array) -> Array:
+        """The sample that this [..., n] noise gives."""
+        return (self.logits + gumbel).argmax(-1)
+
+    def mode(self) -> Array:
+        return self.logits.argmax(-1)
+
+    def action(self, sample: Array) -> Array:
+        return sample
+
+    def log_prob(self, sample: Array) -> Array:
+        # A select, unlike a gather, fuses and has no scatter in its gradient.
+        chosen = sample[..., None] == jnp.arange(self.logits.shape[-1])
+        return jnp.where(chosen, jax.nn.log_softmax(self.logits), 0).sum(-1)
+
+    def entropy(self) -> Array:
+        return categorical_entropy(self.logits)
+
+
+class MultiCategorical(NamedTuple):
+    """Several independent choices, whose samples are stacked on a last axis."""
+
+    parts: tuple[Categorical, ...]
+
+    @staticmethod
+    def split(logits: Array, sizes: tuple[int, ...]) -> "MultiCategorical":
+        """Cuts [..., sum(sizes)] logits into one part for each size."""
+        return MultiCategorical(
+            tuple(map(Categorical, jax.lax.split(logits, sizes, logits.ndim - 1)))
+        )
+
+    def sample(self, key: Array) -> Array:
+        keys = jax.random.split(key, len(self.parts))
+        return jnp.stack([part.sample(keys[i]) for i, part in enumerate(self.parts)], -1)
+
+    def perturbed(self, gumbel: Array) -> Array:
+        """The sample that this [..., sum(sizes)] noise gives."""
+        noises = jax.lax.split(gumbel, [p.logits.shape[-1] for p in self.parts], gumbel.ndim - 1)
+        return jnp.stack([p.perturbed(x) for p, x in zip(self.parts, noises, strict=True)], -1)
+
+    def mode(self) -> Array:
+        return jnp.stack([part.mode() for part in self.parts], -1)
+
+    def action(self, sample: Array) -> Array:
+        return sample
+
+    def log_prob(self, sample: Array) -> Array:
+        return jnp.stack([p.log_prob(sample[..., i]) for i, p in enumerate(self.parts)]).sum(0)
+
+    def entropy(self) -> Array:
+        return jnp.stack([part.entropy() for part in self.parts]).sum(0)
+
+
+class Gaussian(NamedTuple):
+    """A diagonal Gaussian whose actions are clipped to the bounds, or squashed into them."""
+
+    mean: Array  # [..., d]
+    log_std: Array  # [..., d]
+    low: ArrayLike = -math.inf  # in the action's own shape, of d entries
+    high: ArrayLike = math.inf
+    squash: bool = False
+
+    def sample(self, key: Array) -> Array:
+        return self.perturbed(jax.random.normal(key, self.mean.shape))
+
+    def perturbed(self, normal: Array) -> Array:
+        """The sample that this [..., d] noise gives."""
+        return self.mean + jnp.exp(self.log_std) * normal
+
+    def mode(self) -> Array:
+        return self.mean
+
+    def action(self, sample: Array) -> Array:
+        low, high = jnp.asarray(self.low), jnp.asarray(self.high)
+        if low.size == sample.shape[-1]:
+            sample = sample.reshape(*sample.shape[:-1], *low.shape)
+        if self.squash:
+            return low + (high - low) * (jnp.tanh(sample) + 1) / 2
+        return jnp.clip(sample, low, high)
+
+    def log_prob(self, sample: Array) -> Array:
+        """The log-density of the sample; when squashing, that of its tanh."""
+        z = (sample - self.mean) * jnp.exp(-self.log_std)
+        density = -(z**2) / 2 - self.log_std - math.log(2 * math.pi) / 2
+        if self.squash:
+            # This is log(1 - tanh(x)^2), in a form that stays finite when the tanh saturates.
+            density -= 2 * (math.log(2) - sample - jax.nn.softplus(-2 * sample))
+        return density.sum(-1)
+
+    def entropy(self) -> Array:
+        """The entropy before any clipping or squashing."""
+        return (self.log_std + math.log(2 * math.pi * math.e) / 2).sum(-1)
+
+
+Distribution = Categorical | MultiCategorical | Gaussian

@@ -1,0 +1,183 @@
+"""gymnax environments as jaxrl environments."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnax.environments.environment import Environment
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl import spaces
+from jaxrl.envs.drawing import draw_gymnax
+from jaxrl.envs.foreign import convert_action_space, convert_space, split_mask
+from jaxrl.errors import BadInput
+from jaxrl.settings import Setting, opaque, parse_values
+from jaxrl.types import Env, PyTree, Spec, TimeStep
+
+NEEDS_DOWNLOAD = "MNISTBandit-bsuite"
+
+
+class GymnaxEnv(Env):
+    """A gymnax environment with its parameters, which are leaves and so can be traced."""
+
+    params: Any
+    env: Any = opaque()
+    described: Spec = opaque()
+    reports_success: bool = opaque(False)
+
+    @property
+    def spec(self) -> Spec:
+        return self.described
+
+    def reset(self, key: Array, progress: ArrayLike) -> tuple[PyTree, TimeStep]:
+        reset = self.env.reset_env if _has_plain_step(self.env) else self.env.reset
+        obs, state = reset(key, self.params)
+        return state, TimeStep.start(**self._observed(obs, {}))
+
+    def step(
+        self, state: PyTree, action: Array, key: Array, progress: ArrayLike
+    ) -> tuple[PyTree, TimeStep]:
+        obs, state, reward, terminated, truncated, info = _transition(
+            self.env, key, state, action, self.params
+        )
+        reward, terminated = jnp.reshape(reward, ()), jnp.reshape(terminated, ())
+        fields = self._observed(obs, info)
+        return state, TimeStep.after(
+            reward=reward, terminated=terminated, truncated=truncated, **fields
+        )
+
+    def render(self, state: PyTree, extras: PyTree = None) -> np.ndarray:
+        return draw_gymnax(self.env, state, self.params)
+
+    def _observed(self, obs: Any, info: dict[str, Any]) -> dict[str, Any]:
+        obs, mask = split_mask(obs)
+        wanted, structure = jax.tree.flatten(self.spec.obs)
+        arrays = [
+            jnp.asarray(x, s.dtype) for s, x in zip(wanted, jax.tree.leaves(obs), strict=True)
+        ]
+        success = jnp.asarray(info.get("success", 0), jnp.float32)
+        return {
+            "obs": jax.tree.unflatten(structure, arrays),
+            "action_mask": None if mask is None else jnp.asarray(mask, bool),
+            "stats": {"success": success} if self.reports_success else {},
+        }
+
+
+def from_gymnax(env: Any, params: Any, options: dict[str, Any]) -> GymnaxEnv:
+    """Adapts an environment. `options` replace fields of its parameters."""
+    with jax.ensure_compile_time_eval():
+        params = env.default_params if params is None else params
+    changes = _parse_options(_parameters(params), options)
+    fixed = {k: v for k, v in changes.items() if not isinstance(v, jax.core.Tracer)}
+    spec, reports_success = _describe(
+        env, dataclasses.replace(params, **fixed) if fixed else params
+    )
+    params = dataclasses.replace(params, **changes) if changes else params
+    return GymnaxEnv(params, env, spec, reports_success)
+
+
+def make_gymnax(name: str, options: dict[str, Any]) -> GymnaxEnv:
+    """A registered environment. `options` go to its constructor or its parameters."""
+    env = _construct(name)
+    arguments = _arguments(type(env))
+    known = {**_parameters(env.default_params), **arguments}
+    options = _parse_options(known, options)
+    env = _construct(name, **{key: options.pop(key) for key in arguments if key in options})
+    return from_gymnax(env, None, options)
+
+
+@functools.cache
+def _construct(name: str, **arguments: Any) -> Any:
+    """Cached, because environments compare by identity and each new one would compile anew."""
+    with jax.ensure_compile_time_eval():
+        return gymnax.make(name, **arguments)[0]
+
+
+def _arguments(constructor: Callable[..., Any]) -> dict[str, Setting]:
+    parameters = inspect.signature(constructor).parameters.values()
+    return _plain_settings({p.name: p.default for p in parameters}, {"low": 0})
+
+
+def _parameters(params: Any) -> dict[str, Setting]:
+    fields = dataclasses.fields(params) if dataclasses.is_dataclass(params) else ()
+    known = _plain_settings({field.name: getattr(params, field.name) for field in fields}, {})
+    for field in fields:
+        if field.name in known and field.type in (float, "float"):
+            known[field.name] = Setting(field.name, float)
+    if "max_steps_in_episode" in known:
+        known["max_steps_in_episode"] = Setting("max_steps_in_episode", int, metadata={"low": 1})
+    return known
+
+
+def _plain_settings(defaults: dict[str, Any], bounds: dict[str, float]) -> dict[str, Setting]:
+    defaults = {
+        name: np.zeros((), x.dtype).item() if getattr(x, "shape", None) == () else x
+        for name, x in defaults.items()
+    }
+    return {
+        name: Setting(name, type(default), default, bounds)
+        for name, default in defaults.items()
+        if type(default) in (bool, int, float, str)
+    }
+
+
+def _parse_options(known: dict[str, Setting], options: dict[str, Any]) -> dict[str, Any]:
+    tracers = {k: v for k, v in options.items() if isinstance(v, jax.core.Tracer) and k in known}
+    plain = {k: v for k, v in options.items() if k not in tracers}
+    return parse_values(known, plain, "environment option") | tracers
+
+
+def _is_bundled(env: Any) -> bool:
+    return type(env).__module__.startswith("gymnax.environments")
+
+
+def _has_plain_step(env: Any) -> bool:
+    """Whether `step` adds only the reset to `step_env`, so that the reset can be skipped."""
+    step, reset = (getattr(type(env), name, None) for name in ("step", "reset"))
+    return _is_bundled(env) or (step is Environment.step and reset is Environment.reset)
+
+
+def _transition(env: Any, key: Array, state: Any, action: Array, params: Any) -> tuple[Any, ...]:
+    """gymnax's six values, but with the true next observation at an episode's end."""
+    if _has_plain_step(env):
+        obs, state, reward, terminated, info = env.step_env(key, state, action, params)
+        return obs, state, reward, terminated, env.is_truncated(state, params), info
+    obs, state, reward, terminated, truncated, info = env.step(key, state, action, params)
+    if "final_observation" in info:
+        final = info["final_observation"]
+        obs = jax.tree.map(
+            lambda x, y: jnp.where(terminated | truncated, x.reshape(y.shape), y), final, obs
+        )
+    return obs, state, reward, terminated, truncated, info
+
+
+def _describe(env: Any, params: Any) -> tuple[Spec, bool]:
+    """The spec, and whether `info` has "success". Declared dtypes are often wrong: trace them."""
+    with jax.ensure_compile_time_eval():
+        action = convert_action_space(env.action_space(params))
+        declared, _ = split_mask(convert_space(env.observation_space(params)))
+
+    def first_step(key: Array) -> tuple[Any, ...]:
+        return _transition(env, key, env.reset(key, params)[1], spaces.zeros(action), params)
+
+    obs, *_, info = jax.eval_shape(first_step, jax.random.key(0))
+    obs, mask = split_mask(obs)
+    wanted, structure = jax.tree.flatten(declared)
+    if [s.shape for s in wanted] != (found := [x.shape for x in jax.tree.leaves(obs)]):
+        raise BadInput(f"observation_space declares {declared}, but the shapes are {found}.")
+    # MinAtar's planes hold only 0 and 1, and as bools they move a quarter of the bytes.
+    binary = ".minatar." in type(env).__module__ and _is_bundled(env)
+    actual = [
+        spaces.Box(s.shape, bool if binary else x.dtype, s.low, s.high)
+        if isinstance(s, spaces.Box)
+        else s
+        for s, x in zip(wanted, jax.tree.leaves(obs), strict=True)
+    ]
+    return Spec(jax.tree.unflatten(structure, actual), action, mask is not None), "success" in info

@@ -1,0 +1,126 @@
+"""`make_env`: from a name, a factory or another library's environment to one of ours."""
+
+import dataclasses
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxrl.envs.tasks import TASKS
+from jaxrl.envs.wrappers import Wrapping
+from jaxrl.errors import BadInput, unknown
+from jaxrl.settings import check_settings, parse_values, settings_of
+from jaxrl.types import Env
+
+# Tasks whose time limit is part of the game.
+_TERMINAL_LIMITS = ("Freeway-MinAtar",)
+
+
+def make_env(source: Any, /, **options: Any) -> Env:
+    """Makes an environment.
+
+    Args:
+        source: A name from `jaxrl list`, "my_module:factory", a factory itself, or what a factory
+            returns: a gymnax environment, an (env, params) pair, or a `jaxrl.types.Env`.
+        options: Those of `Wrapping`, such as `frame_stack`, and the environment's own: a gymnax
+            environment's parameters and constructor arguments, or a factory's arguments. Float
+            options may be traced.
+    """
+    options = {name.replace("-", "_"): value for name, value in options.items()}
+    names = [field.name for field in dataclasses.fields(Wrapping)]  # type: ignore[arg-type]
+    wrapping = _configured(Wrapping(), {k: options.pop(k) for k in names if k in options})
+    if isinstance(source, str) and source in _TERMINAL_LIMITS and wrapping.terminal_limit is None:
+        wrapping = wrapping.replace(terminal_limit=True)
+    env = _named(source, options) if isinstance(source, str) else _adapted(source, options)
+    check_settings(env)
+    return wrapping.wrap(env)
+
+
+def env_names() -> list[str]:
+    """The names that need no prefix."""
+    from jaxrl.envs.gymnax_adapter import NEEDS_DOWNLOAD, gymnax
+
+    return [*(name for name in gymnax.registered_envs if name != NEEDS_DOWNLOAD), *TASKS]
+
+
+def aliases(name: str) -> list[str]:
+    """The names by which presets may refer to an environment, its own first."""
+    return [name]
+
+
+def names_code(name: str) -> bool:
+    """Whether making this environment imports a module that the name chooses."""
+    return ":" in name
+
+
+def _named(name: str, options: dict[str, Any]) -> Env:
+    if name in TASKS:
+        return _configured(TASKS[name], options)
+    if ":" in name:
+        return _adapted(_import_factory(name), options)
+    # gymnax takes seconds to import, so it waits until it is needed.
+    from jaxrl.envs.gymnax_adapter import NEEDS_DOWNLOAD, make_gymnax
+
+    if name == NEEDS_DOWNLOAD:
+        raise BadInput(f"{name} downloads data. Make it yourself, and pass my_module:factory.")
+    if name not in env_names():
+        raise unknown("environment", name, env_names())
+    return make_gymnax(name, options)
+
+
+def _adapted(source: Any, options: dict[str, Any]) -> Env:
+    if isinstance(source, type) or (callable(source) and not hasattr(source, "step")):
+        source, options = _call_factory(source, options)
+    if isinstance(source, Env):
+        return _configured(source, options)
+    env, params = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
+    if not all(hasattr(env, name) for name in ("reset", "step", "default_params")):
+        raise BadInput(
+            f"{type(source).__name__} is not an environment. A factory must return a gymnax "
+            "environment, an (env, params) pair, or a jaxrl.types.Env."
+        )
+    from jaxrl.envs.gymnax_adapter import from_gymnax
+
+    return from_gymnax(env, params, options)
+
+
+def _import_factory(name: str) -> Callable[..., Any]:
+    module_name, _, attribute = name.partition(":")
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        raise BadInput(
+            f"Cannot import {module_name!r} ({type(error).__name__}: {error}). "
+            "Write my_module:factory, with the module in this folder or on PYTHONPATH."
+        ) from error
+    if not hasattr(module, attribute):
+        public = [name for name in vars(module) if not name.startswith("_")]
+        raise unknown(f"factory in {module_name}:", attribute, public)
+    return getattr(module, attribute)
+
+
+def _call_factory(factory: Callable[..., Any], options: dict[str, Any]) -> tuple[Any, Any]:
+    """Gives the factory the options that it takes, and returns its result and the others."""
+    signature = inspect.signature(factory)
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    taken = {k: v for k, v in options.items() if takes_any or k in signature.parameters}
+    try:
+        signature.bind(**taken)
+    except TypeError as error:
+        raise BadInput(f"The factory is {error}. Pass it as an environment option.") from None
+    return factory(**taken), {k: v for k, v in options.items() if k not in taken}
+
+
+def _configured(settings: Any, options: dict[str, Any]) -> Any:
+    """`settings` with the options applied. Functions and tracers pass as they are."""
+    fields = {field.name for field in dataclasses.fields(settings)}
+    as_given = {
+        name: value
+        for name, value in options.items()
+        if name in fields and (callable(value) or isinstance(value, jax.core.Tracer))
+    }
+    plain = {name: value for name, value in options.items() if name not in as_given}
+    parsed = parse_values(settings_of(type(settings)), plain, "environment option")
+    return settings.replace(**parsed, **as_given)

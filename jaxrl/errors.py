@@ -1,0 +1,21 @@
+"""The error for bad input, and the wording that all of its messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class BadInput(ValueError):
+    """Something the user gave is wrong. The message names the cause and the fix."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
+    """Returns the error for a name that is not among `known`, suggesting the nearest."""
+    by_lowercase = {option.lower(): option for option in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0.55)
+    if nearest:
+        advice = f"Did you mean {by_lowercase[nearest[0]]!r}?"
+    elif by_lowercase:
+        advice = f"Choose from: {', '.join(by_lowercase.values())}."
+    else:
+        advice = "There are none to choose from."
+    return BadInput(f"Unknown {kind} {name!r}. {advice}")

@@ -1,0 +1,1 @@
+"""What agents share: `fit`, optimisers, shuffling, running statistics and wrapping."""

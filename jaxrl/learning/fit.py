@@ -1,0 +1,127 @@
+"""`fit`: the epochs, minibatches, device averaging and optimiser steps of every agent."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from jaxrl.errors import BadInput
+from jaxrl.learning.shuffle import permutations
+from jaxrl.types import Metrics, PyTree
+
+# One optimiser for all weights, or a dict with one for each top-level group of weights.
+Optimizer: TypeAlias = optax.GradientTransformation | dict[str, optax.GradientTransformation]
+Loss = Callable[[PyTree, PyTree], tuple[Array, Metrics]]
+
+
+class Model(NamedTuple):
+    """Weights as an ordinary pytree, and their optimiser's state as flat vectors."""
+
+    params: PyTree
+    optimizer_state: PyTree
+
+    @staticmethod
+    def create(params: PyTree, optimizer: Optimizer) -> "Model":
+        return Model(params, _combined(optimizer).init(_flatten(params, optimizer)[0]))
+
+
+def fit(
+    loss: Loss,
+    model: Model,
+    optimizer: Optimizer,
+    batch: PyTree,
+    *,
+    axis_name: str | None,
+    key: Array | None = None,
+    epochs: int = 1,
+    minibatches: int = 1,
+    axis: int = 0,
+    stop: Callable[[Metrics], Array] | None = None,
+) -> tuple[Model, Metrics]:
+    """Takes `epochs * minibatches` optimiser steps on `loss(params, minibatch) -> loss, metrics`.
+
+    Gradients and metrics are averaged over the devices of `axis_name`, before any clipping. To
+    make that average a masked mean over all devices, scale by `device_share`.
+
+    Args:
+        key: Shuffles the batch; needed with several minibatches.
+        axis: The axis of every array in `batch` that minibatches divide.
+        stop: Given a step's metrics, whether to skip that step and all later ones.
+
+    Returns:
+        The new model, and the means over the steps of the metrics, "loss" and "grad_norm".
+    """
+    weights, unflatten = _flatten(model.params, optimizer)
+    transform = _combined(optimizer)
+
+    def step(carry: tuple[Any, Any, Array], rows: Array | None) -> tuple[Any, Any]:
+        weights, optimizer_state, stopped = carry
+        minibatch = batch if rows is None else jax.tree.map(lambda x: _take(x, rows, axis), batch)
+        (value, metrics), grads = jax.value_and_grad(loss, has_aux=True)(
+            unflatten(weights), minibatch
+        )
+        grads, metrics = _flatten(grads, optimizer)[0], {**metrics, "loss": value}
+        if axis_name is not None:
+            grads, metrics = jax.lax.pmean((grads, metrics), axis_name)
+        metrics["grad_norm"] = optax.tree.norm(grads)
+        updates, next_state = transform.update(grads, optimizer_state, weights)
+        stepped = optax.apply_updates(weights, updates), next_state
+        counted = ~stopped
+        if stop is not None:
+            stopped |= stop(metrics)
+            stepped = optax.tree.where(stopped, (weights, optimizer_state), stepped)
+        return (*stepped, stopped), (metrics, counted)
+
+    schedule = None
+    if minibatches > 1:
+        assert key is not None, "several minibatches need a key"
+        size = jax.tree.leaves(batch)[0].shape[axis]
+        check_divides(size, "rows", minibatches, "minibatches")
+        schedule = permutations(key, epochs, size).reshape(epochs * minibatches, -1)
+    start = weights, model.optimizer_state, jnp.array(False)
+    (weights, optimizer_state, _), (metrics, counted) = jax.lax.scan(
+        step, start, schedule, epochs * minibatches, unroll=epochs * minibatches == 1
+    )
+    where = None if stop is None else counted
+    means = {name: values.mean(where=where) for name, values in metrics.items()}
+    return Model(unflatten(weights), optimizer_state), means
+
+
+def device_share(mask: Array, axis_name: str | None) -> Array | float:
+    """The factor that turns the device average of local masked means into the global one."""
+    if axis_name is None:
+        return 1.0
+    count = mask.sum(dtype=jnp.float32)
+    return count / jnp.maximum(jax.lax.pmean(count, axis_name), 1e-9)
+
+
+def check_divides(total: int, what: str, parts: int, into: str) -> None:
+    """Raises unless `total` is a multiple of `parts`."""
+    if total % parts:
+        raise BadInput(
+            f"{total} {what} do not divide into {parts} {into}. Make one a multiple of the other."
+        )
+
+
+def _take(x: Array, rows: Array, axis: int) -> Array:
+    index = (slice(None),) * axis + (rows,)
+    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _flatten(params: PyTree, optimizer: Optimizer) -> tuple[Any, Callable[[Any], PyTree]]:
+    """One vector for each optimiser, so that a step is a few kernels whatever the network."""
+    if not isinstance(optimizer, dict):
+        return ravel_pytree(params)
+    groups = {name: ravel_pytree(group) for name, group in params.items()}
+    vectors = {name: vector for name, (vector, _) in groups.items()}
+    return vectors, lambda flat: {name: groups[name][1](flat[name]) for name in groups}
+
+
+def _combined(optimizer: Optimizer) -> optax.GradientTransformation:
+    if isinstance(optimizer, dict):
+        return optax.partition(dict(optimizer), {name: name for name in optimizer})
+    return optimizer

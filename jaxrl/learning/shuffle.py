@@ -1,0 +1,26 @@
+"""A random permutation by integer mixing, which unlike `jax.random.permutation` needs no sort."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+_ROUNDS = 4
+
+
+def permutations(key: Array, count: int, size: int) -> Array:
+    """[count, size]: independent permutations of range(size).
+
+    Each round scrambles the indices below the largest power of two that fits, by steps that are
+    each a bijection, and then reflects all indices about a random point, which brings the
+    unscrambled ones into reach of the next round.
+    """
+    bits = size.bit_length() - 1
+    scrambled = jnp.uint32(2**bits - 1)
+    rounds = _ROUNDS if size == 2**bits else 2 * _ROUNDS
+    x = jnp.broadcast_to(jnp.arange(size, dtype=jnp.uint32), (count, size))
+    for multiplier, offset, pivot in jax.random.bits(key, (rounds, 3, count, 1), jnp.uint32):
+        mixed = (x * (multiplier | 1) + offset) & scrambled
+        x = jnp.where(x <= scrambled, mixed ^ (mixed >> (bits // 2 + 1)), x)
+        pivot %= size
+        x = jnp.where(x <= pivot, pivot - x, pivot + size - x)
+    return x.astype(jnp.int32)

@@ -1,0 +1,81 @@
+"""The base of agents that wrap another, as an optax wrapper does an optimiser."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl.types import Agent, AgentState, Metrics, PyTree, Spec, Stage, TimeStep, Trajectory
+
+
+class AgentWrapper(Agent):
+    """Passes everything on. Each part of its state is {"inner": the agent's, "own": its own}."""
+
+    agent: Agent
+
+    @property
+    def multi_agent(self) -> bool:
+        return self.agent.multi_agent
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("learning_rate", "num_envs", "rollout_length"):
+            return getattr(self.agent, name)
+        raise AttributeError(f"{type(self).__name__} has no {name!r}. See its `agent`.")
+
+    def inner_spec(self, spec: Spec) -> Spec:
+        """The environment as the wrapped agent sees it."""
+        return spec
+
+    def inner(self, state: AgentState) -> AgentState:
+        """The wrapped agent's state."""
+        per_env = state.per_env and state.per_env["inner"]
+        return AgentState(self.inner_spec(state.spec), state.shared["inner"], per_env)
+
+    @staticmethod
+    def outer(spec: Spec, inner: AgentState, shared: PyTree, per_env: PyTree = None) -> AgentState:
+        """This wrapper's state, from the wrapped agent's and its own."""
+        return AgentState(
+            spec, {"inner": inner.shared, "own": shared}, {"inner": inner.per_env, "own": per_env}
+        )
+
+    def learn_inner(
+        self,
+        state: AgentState,
+        trajectory: Trajectory,
+        key: Array,
+        progress: ArrayLike,
+        axis_name: str | None,
+    ) -> tuple[AgentState, Metrics]:
+        """Lets the wrapped agent learn, and returns its own new state."""
+        return self.agent.learn(self.inner(state), trajectory, key, progress, axis_name)
+
+    def batch_shape(self, spec: Spec) -> tuple[int, int]:
+        return self.agent.batch_shape(self.inner_spec(spec))
+
+    def check(self, spec: Spec, devices: int = 1) -> None:
+        self.agent.check(self.inner_spec(spec), devices)
+
+    def initial_memory(self, spec: Spec) -> PyTree:
+        return self.agent.initial_memory(self.inner_spec(spec))
+
+    def noise(self, spec: Spec, key: Array) -> PyTree:
+        return self.agent.noise(self.inner_spec(spec), key)
+
+    def act(
+        self, state: AgentState, memory: PyTree, timestep: TimeStep, noise: PyTree, greedy: bool
+    ) -> tuple[Array, PyTree, PyTree]:
+        return self.agent.act(self.inner(state), memory, timestep, noise, greedy)
+
+    def stages(self, steps: int) -> list[Stage]:
+        """The wrapped agent's stages, of which only the last is wrapped."""
+        *earlier, last = self.agent.stages(steps)
+        hand_over = last.hand_over and functools.partial(self._hand_over, last.hand_over)
+        return [*earlier, last._replace(agent=self.replace(agent=last.agent), hand_over=hand_over)]
+
+    def _hand_over(
+        self, hand_over: Callable[..., AgentState], previous: AgentState, fresh: AgentState
+    ) -> AgentState:
+        inner = hand_over(previous, self.inner(fresh))
+        return self.outer(fresh.spec, inner, fresh.shared["own"], fresh.per_env["own"])

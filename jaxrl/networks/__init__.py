@@ -1,0 +1,1 @@
+"""flax.linen modules: layers, torsos, recurrent cores, heads, and one file per special network."""

@@ -1,0 +1,64 @@
+"""Heads, which turn features into an action distribution or a value, in float32."""
+
+import math
+from typing import Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxrl.distributions import Categorical, Distribution, Gaussian, MultiCategorical
+from jaxrl.networks.layers import Dense
+from jaxrl.spaces import Box, Discrete, MultiDiscrete, Space
+
+Deviation = Literal["learned", "state", "fixed"]
+
+
+def policy_noise(space: Space, key: Array) -> Array:
+    """The noise that the distribution of a `PolicyHead` is `perturbed` with to draw one sample."""
+    if isinstance(space, Box):
+        return jax.random.normal(key, (math.prod(space.shape),), jnp.float32)
+    return jax.random.gumbel(key, (space.choices,), jnp.float32)
+
+
+class PolicyHead(nn.Module):
+    """The distribution that suits an action space."""
+
+    space: Space
+    deviation: Deviation = "learned"
+    squash: bool = False
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(
+        self, x: Array, action_mask: Array | None = None, initial_std: ArrayLike = 1.0
+    ) -> Distribution:
+        def outputs(size: int, name: str) -> Array:
+            return Dense(size, 0.01, self.dtype, name=name)(x).astype(jnp.float32)
+
+        space = self.space
+        if isinstance(space, Discrete):
+            return Categorical(outputs(space.n, "logits")).masked(action_mask)
+        if isinstance(space, MultiDiscrete):
+            joined = Categorical(outputs(sum(space.sizes), "logits")).masked(action_mask)
+            return MultiCategorical.split(joined.logits, space.sizes)
+        size = math.prod(space.shape)
+        mean = outputs(size, "mean")
+        log_std = jnp.broadcast_to(jnp.log(initial_std), mean.shape)
+        if self.deviation == "learned":
+            log_std += self.param("log_std", nn.initializers.zeros, (size,))
+        elif self.deviation == "state":
+            log_std += jnp.clip(outputs(size, "log_std"), -10, 2)
+        return Gaussian(mean, log_std, space.low, space.high, self.squash)
+
+
+class ValueHead(nn.Module):
+    """[..., features] -> [...]."""
+
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        return Dense(1, 1.0, self.dtype)(x)[..., 0].astype(jnp.float32)

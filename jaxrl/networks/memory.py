@@ -1,0 +1,85 @@
+"""Recurrent cores, and the one place where memory is cleared at an episode's start."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxrl.networks.layers import Dense
+
+MemoryKind = Literal["none", "gru", "lstm"]
+
+
+def clear(memory: Any, first: Array) -> Any:
+    """Zeroes the memory where `first`, whose axes lead those of every array."""
+
+    def cleared(x: Array) -> Array:
+        return jnp.where(jnp.expand_dims(first, range(first.ndim, x.ndim)), jnp.zeros_like(x), x)
+
+    return jax.tree.map(cleared, memory)
+
+
+def unroll(
+    step: Callable[[Any, Any], tuple[Any, Any]], memory: Any, inputs: Any, first: Array
+) -> tuple[Any, Any]:
+    """Scans `step(memory, input) -> memory, output` over time, clearing before each first row.
+
+    Acting calls this with one row and learning with a window, so the two cannot disagree.
+    """
+
+    def cleared_step(memory: Any, row: tuple[Any, Array]) -> tuple[Any, Any]:
+        return step(clear(memory, row[1]), row[0])
+
+    return jax.lax.scan(cleared_step, memory, (inputs, first), unroll=len(first) == 1)
+
+
+def lstm_update(gates: Array, cell: Array, forget_bias: float = 1.0) -> tuple[Array, Array]:
+    """The new (hidden, cell) from [..., 4 * size] pre-activations."""
+    write, forget, candidate, read = jnp.split(gates, 4, -1)
+    cell = nn.sigmoid(forget + forget_bias) * cell + nn.sigmoid(write) * jnp.tanh(candidate)
+    return nn.sigmoid(read) * jnp.tanh(cell), cell
+
+
+def empty_memory(kind: MemoryKind, size: int) -> tuple[Array, ...]:
+    """One environment's memory for a `Core`."""
+    return (jnp.zeros(size, jnp.float32),) * {"none": 0, "gru": 1, "lstm": 2}[kind]
+
+
+class Core(nn.Module):
+    """A GRU, an LSTM or nothing. Inputs are projected for all rows at once, outside the scan."""
+
+    kind: MemoryKind
+    size: int
+    dtype: DTypeLike = jnp.float32
+    forget_bias: float = 1.0
+
+    @nn.compact
+    def __call__(self, memory: Any, x: Array, first: Array) -> tuple[Any, Array]:
+        """memory [...], x [T, ..., features], first [T, ...] -> memory, [T, ..., size]."""
+        if self.kind == "none":
+            return memory, x
+        width = self.size * (3 if self.kind == "gru" else 4)
+        projected = Dense(width, 1.0, self.dtype)(x).astype(jnp.float32)
+        kernel = self.param("recurrent", nn.initializers.orthogonal(), (self.size, width))
+
+        def step(memory: Any, gates: Array) -> tuple[Any, Array]:
+            recurrent = memory[0].astype(self.dtype) @ kernel.astype(self.dtype)
+            if self.kind == "lstm":
+                memory = lstm_update(gates + recurrent, memory[1], self.forget_bias)
+            else:
+                memory = (_gru_update(gates, recurrent, memory[0]),)
+            return memory, memory[0]
+
+        return unroll(step, memory, projected, first)
+
+
+def _gru_update(from_input: Array, from_hidden: Array, hidden: Array) -> Array:
+    x_reset, x_keep, x_candidate = jnp.split(from_input, 3, -1)
+    h_reset, h_keep, h_candidate = jnp.split(from_hidden, 3, -1)
+    keep = nn.sigmoid(x_keep + h_keep)
+    candidate = jnp.tanh(x_candidate + nn.sigmoid(x_reset + h_reset) * h_candidate)
+    return keep * hidden + (1 - keep) * candidate

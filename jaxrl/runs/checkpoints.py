@@ -1,0 +1,122 @@
+"""One wave's checkpoints: named arrays and a JSON record, written by orbax."""
+
+import json
+import shutil
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl.errors import BadInput
+from jaxrl.types import PyTree
+
+KEPT = 2  # the newest, and one to fall back on
+
+
+class Saved(NamedTuple):
+    """What a checkpoint holds."""
+
+    arrays: dict[str, np.ndarray]
+    record: dict[str, Any]
+
+    def tree(self, prefix: str, template: PyTree, runs: int) -> PyTree:
+        """The arrays under `prefix`, in the structure of one run's `template`."""
+
+        def lookup(name: str, wanted: Any) -> np.ndarray:
+            shape = (runs, *wanted.shape)
+            if 0 in shape:
+                return np.zeros(shape, wanted.dtype)
+            if (found := self.arrays.get(name)) is None or found.shape != shape:
+                has = "lacks it" if found is None else f"has {found.shape}"
+                raise BadInput(
+                    f"The settings need {name} with shape {shape}, but the checkpoint {has}. "
+                    "Use the config.toml and the environment that it was trained with."
+                )
+            return found
+
+        leaves = [lookup(name, x) for name, x in named_arrays({prefix: template}).items()]
+        return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
+
+def named_arrays(tree: PyTree) -> dict[str, Any]:
+    """The leaves by dotted path, such as "latest.agent.shared.model.params.policy"."""
+    paths = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in paths}
+
+
+class Checkpoints:
+    """A folder with one checkpoint for each saved update."""
+
+    def __init__(self, root: Path, wave: int) -> None:
+        self.path = root.absolute() / f"wave-{wave}"
+
+    def updates(self) -> list[int]:
+        """Those that were saved, newest first."""
+        names = [entry.name for entry in self.path.glob("*")]
+        return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+
+    def save(self, update: int, trees: dict[str, PyTree], record: dict[str, Any]) -> None:
+        """Saves in one step, and then prunes."""
+        arrays = {
+            name: x for name, x in named_arrays(trees).items() if x.size
+        }  # orbax needs a size
+        metadata = {"record": json.dumps(record), "checksum": _checksum(arrays, record)}
+        try:
+            path = self.path / str(update)
+            _checkpointer().save(path, arrays, force=True, custom_metadata=metadata)
+        except Exception as error:
+            reason = str(error).split(" [source locations")[0][:300]
+            raise OSError(f"Cannot save a checkpoint in {self.path}: {reason}") from error
+        finally:
+            self.keep_only(self.updates()[:KEPT])
+
+    def restore(self, warn: Callable[[str], None]) -> tuple[int, Saved] | None:
+        """The newest checkpoint that is whole, with its update; None if there never was one."""
+        updates = self.updates()
+        for update in updates:
+            try:
+                return update, self._read(update)
+            except Exception as error:
+                problem = f"The checkpoint {self.path / str(update)} is damaged"
+                if update == updates[-1]:
+                    raise BadInput(
+                        f"{problem}, and there is no earlier one. Restore it from a copy, or "
+                        "remove it to start again."
+                    ) from error
+                warn(f"{problem}. Falling back to the one before.")
+        return None
+
+    def keep_only(self, updates: list[int]) -> None:
+        """Removes all else, unfinished saves included."""
+        for entry in self.path.glob("*"):
+            if entry.name not in map(str, updates):
+                shutil.rmtree(entry, ignore_errors=True)
+
+    def _read(self, update: int) -> Saved:
+        checkpointer, path = _checkpointer(), self.path / str(update)
+        arrays, metadata = checkpointer.restore(path), checkpointer.metadata(path).custom_metadata
+        record = json.loads(metadata["record"])
+        if metadata["checksum"] != _checksum(arrays, record):
+            raise ValueError("wrong checksum")
+        return Saved(arrays, record)
+
+
+def _checkpointer() -> Any:
+    """One that acts alone: states are gathered before saving, and each process reads all."""
+    import orbax.checkpoint as ocp  # slow to import, and not needed until the first save
+
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _checksum(arrays: dict[str, np.ndarray], record: dict[str, Any]) -> int:
+    """orbax notices a missing file, but not every changed byte."""
+    total = zlib.crc32(json.dumps(record, sort_keys=True).encode())
+    for name in sorted(arrays):
+        total = zlib.crc32(arrays[name].tobytes(), total)
+    return total

@@ -1,0 +1,259 @@
+"""A run's configuration: one flat table of settings, resolved from layers, and its TOML form."""
+
+import dataclasses
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from jaxrl import presets
+from jaxrl.agents import AGENTS, WRAPPERS
+from jaxrl.envs.registry import aliases, make_env, names_code
+from jaxrl.envs.wrappers import Wrapping
+from jaxrl.errors import BadInput, unknown
+from jaxrl.settings import Setting, Settings, parse_values, settings_of, static
+from jaxrl.types import Agent, Env
+
+FORMAT = 1
+MAX_CONFIG_BYTES = 1_000_000
+_FROM_PYTHON = "from Python: "  # stands for an agent or environment that no name describes
+_TABLES = ("env_options", "sweep")
+
+
+class RunSettings(Settings):
+    """The settings of a run that belong neither to its agent nor to its environment."""
+
+    steps: int = static(1_000_000, "Environment steps for each run.", low=1)
+    seed: int = static(0, "The first seed.", low=0, below=2**31)
+    seeds: int = static(1, "How many seeds to train, in one program.", low=1, high=100_000)
+    devices: int | None = static(
+        None, "Devices to use; none takes one, or a CPU's cores for several runs.", low=1
+    )
+    wave_size: int | None = static(
+        None, "The most runs in one program; none takes as many as fit.", low=1
+    )
+    log_every: int | None = static(None, "Steps between log rows; none gives 100 rows.", low=1)
+    checkpoint_every: int | None = static(
+        None, "Steps between checkpoints; none saves about twice a minute.", low=1
+    )
+    eval_every: int | None = static(None, "Steps between evaluations during training.", low=1)
+    eval_episodes: int | None = static(
+        None, "Episodes in an evaluation; none is 128, or fewer if slow.", low=1, high=1_000_000
+    )
+    tensorboard: bool = static(True, "Write TensorBoard event files.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Everything that decides a run. `overrides` below are one run's values from the sweep."""
+
+    agent: str
+    env: str
+    values: dict[str, Any]  # every setting, by its flat name
+    env_options: dict[str, Any]
+    sweep: dict[str, list[Any]]
+    prototype: Agent  # the unwrapped agent that `values` are applied to
+    env_source: Any  # what `make_env` is given
+
+    @property
+    def run(self) -> RunSettings:
+        return RunSettings(**_pick(self.values, RunSettings))
+
+    def updated(self, **values: Any) -> "Config":
+        parsed = parse_values(settings_of(RunSettings), values)
+        return dataclasses.replace(self, values=self.values | parsed)
+
+    def make_agent(self, overrides: Mapping[str, Any]) -> Agent:
+        values = {**self.values, **overrides}
+        agent = self.prototype.replace(**_pick(values, type(self.prototype)))
+        for switch, wrapper in WRAPPERS.items():
+            if values[switch]:
+                agent = wrapper(agent, **_pick(values, wrapper, f"{switch}_"))
+        return agent
+
+    def env_arguments(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        swept = {k.removeprefix("env."): v for k, v in overrides.items() if k.startswith("env.")}
+        wrapping = _pick({**self.values, **overrides}, Wrapping)
+        changed = {k: v for k, v in wrapping.items() if v != getattr(Wrapping, k)}
+        return changed | self.env_options | swept
+
+    def make_env(self, overrides: Mapping[str, Any]) -> Env:
+        return make_env(self.env_source, **self.env_arguments(overrides))
+
+    def to_toml(self) -> str:
+        unused = _unused(self.values, self.sweep)
+        values = {name: value for name, value in self.values.items() if name not in unused}
+        tables = {"env_options": self.env_options, "sweep": self.sweep}
+        table = {"format": FORMAT, "agent": self.agent, "env": self.env, **values, **tables}
+        try:
+            return tomli_w.dumps(_spell_none(table))
+        except TypeError as error:
+            raise BadInput(f"An option cannot be saved ({error}). Pass a finished Env.") from None
+
+
+def known_settings(agent: type[Agent]) -> dict[str, dict[str, Setting]]:
+    """Every setting of a run with this agent, in groups."""
+    wrappers = {}
+    for switch, wrapper in WRAPPERS.items():
+        wrappers[switch] = Setting(switch, bool, False, {"doc": summary_line(wrapper)})
+        for name, setting in settings_of(wrapper).items():
+            wrappers[f"{switch}_{name}"] = dataclasses.replace(setting, name=f"{switch}_{name}")
+    return {
+        "run": settings_of(RunSettings),
+        "agent": settings_of(agent),
+        "agent wrapper": wrappers,
+        "environment wrapper": settings_of(Wrapping),
+    }
+
+
+def summary_line(cls: type) -> str:
+    return (cls.__doc__ or "").splitlines()[0]
+
+
+def agent_class(name: str) -> type[Agent]:
+    if name not in AGENTS:
+        raise unknown("agent", name, AGENTS)
+    return AGENTS[name]
+
+
+def resolve(
+    agent: str | Agent | None,
+    env: Any,
+    *,
+    preset: str | None = None,
+    file: Mapping[str, Any] | None = None,
+    flags: Mapping[str, Any] | None = None,
+    tuned: bool = True,
+) -> Config:
+    """Later wins: the agent's defaults, the tuned preset, `preset`, `file`, `flags`.
+
+    An agent given as an object keeps its own settings in place of the first two.
+    """
+    file, flags = dict(file or {}), dict(flags or {})
+    written_agent, written_env = file.pop("agent", None), file.pop("env", None)
+    env = _env_from_file(written_env) if env is None else env
+    env_name = env if isinstance(env, str) else _FROM_PYTHON + type(env).__name__
+    name, prototype, given = _unwrapped(_agent_from_file(written_agent) if agent is None else agent)
+    if isinstance(agent, str) and written_agent not in (None, agent):
+        raise BadInput(f"The config is for {written_agent}, not {agent}. Train that agent instead.")
+
+    groups = known_settings(type(prototype)).values()
+    known = {name: setting for group in groups for name, setting in group.items()}
+    values = {name: setting.default for name, setting in known.items()}
+    layers = presets.layers(name, aliases(env_name), preset) if tuned else []
+    if given:
+        layers = [given, *layers[len(presets.layers(name, aliases(env_name), None)) :]]
+    tables: dict[str, dict[str, Any]] = {table: {} for table in _TABLES}
+    for layer in (*layers, file, flags):
+        layer = {_table_name(key): value for key, value in layer.items()}
+        options, sweep = (_table(layer, table) for table in _TABLES)
+        parsed = parse_values(known, layer)
+        values |= parsed
+        tables["env_options"] |= options
+        # A single value in a later layer ends an earlier layer's sweep of that setting.
+        tables["sweep"] = {k: v for k, v in tables["sweep"].items() if k not in parsed}
+        tables["sweep"] |= {key: _swept(known, key, listed) for key, listed in sweep.items()}
+    for key, switch in _unused(values, tables["sweep"]).items():
+        if key in tables["sweep"] or key in flags:
+            raise BadInput(f"{key} has no effect without {switch}. Turn that on too.")
+    return Config(name, env_name, values, tables["env_options"], tables["sweep"], prototype, env)
+
+
+def read_config(path: str | Path) -> dict[str, Any]:
+    """The table in a config file."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+        if len(data) > MAX_CONFIG_BYTES:
+            raise BadInput(f"{path} is over the limit of 1 MB. Is it the right file?")
+        table = tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise BadInput(f"{path} is not valid TOML: {error}.") from None
+    if (written := Setting("format", int).parse(table.pop("format", FORMAT))) > FORMAT:
+        raise BadInput(f"{path} has format {written}, newer than {FORMAT}. Upgrade jaxrl.")
+    return table
+
+
+def _agent_from_file(name: Any) -> str:
+    if not isinstance(name, str):
+        raise BadInput(f"No agent is named. Give one of: {', '.join(AGENTS)}.")
+    if name.startswith(_FROM_PYTHON):
+        raise BadInput(f"The agent came {name}. Open this run from Python, and pass agent=.")
+    return name
+
+
+def _env_from_file(name: Any) -> str:
+    if not isinstance(name, str):
+        raise BadInput("No environment is named. Give --env; `jaxrl list` shows the choices.")
+    if name.startswith(_FROM_PYTHON) or names_code(name):
+        raise BadInput(
+            f"The environment {name!r} is code, which a file is not allowed to run. "
+            "If you trust it, give it again with --env (env= in Python)."
+        )
+    return name
+
+
+def _unwrapped(agent: str | Agent) -> tuple[str, Agent, dict[str, Any]]:
+    """An agent's name, the agent without its wrappers, and the settings of an agent object."""
+    if isinstance(agent, str):
+        return agent, agent_class(agent)(), {}
+    values: dict[str, Any] = {}
+    inner: Any = agent
+    for switch, wrapper in reversed(WRAPPERS.items()):
+        values[switch] = type(inner) is wrapper
+        if values[switch]:
+            values |= {f"{switch}_{name}": getattr(inner, name) for name in settings_of(wrapper)}
+            inner = inner.agent
+    own = {name: getattr(inner, name) for name in settings_of(type(inner))}
+    names = [name for name, cls in AGENTS.items() if cls is type(inner) and cls(**own) == inner]
+    return names[0] if names else _FROM_PYTHON + type(inner).__name__, inner, values | own
+
+
+def _table_name(key: str) -> str:
+    return "env_options" if key == "env-options" else key
+
+
+def _table(layer: dict[str, Any], name: str) -> dict[str, Any]:
+    table = layer.pop(name, None) or {}
+    if not isinstance(table, Mapping):
+        raise BadInput(f"{name} must be a table of names and values, under [{name}].")
+    return {key.replace("-", "_"): value for key, value in table.items()}
+
+
+def _swept(known: Mapping[str, Setting], name: str, listed: Any) -> list[Any]:
+    if not isinstance(listed, list | tuple) or not listed:
+        raise BadInput(f"The sweep of {name} needs a list of values, such as {name}=1,2.")
+    if name in settings_of(RunSettings):
+        raise BadInput(f"{name} cannot be swept. For several seeds use --seeds.")
+    if name.startswith("env."):
+        values = list(listed)
+    else:
+        values = [parse_values(known, {name: value})[name] for value in listed]
+    if any(values.count(value) > 1 for value in values):
+        raise BadInput(f"The sweep of {name} lists a value twice: {values}. Remove one.")
+    return values
+
+
+def _unused(values: Mapping[str, Any], sweep: Mapping[str, Any]) -> dict[str, str]:
+    """The settings of wrappers that are off, each with its switch."""
+    off = [switch for switch in WRAPPERS if not values[switch] and switch not in sweep]
+    return {f"{switch}_{name}": switch for switch in off for name in settings_of(WRAPPERS[switch])}
+
+
+def _pick(values: Mapping[str, Any], cls: type, prefix: str = "") -> dict[str, Any]:
+    return {name: values[prefix + name] for name in settings_of(cls)}
+
+
+def _spell_none(value: Any) -> Any:
+    """TOML has no null."""
+    if isinstance(value, dict):
+        return {key: _spell_none(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spell_none(item) for item in value]
+    return "none" if value is None else value

@@ -1,0 +1,58 @@
+"""The policy as one `jax.export` file, which runs at any batch size without jaxrl."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from jaxrl import spaces
+from jaxrl.runs.folder import write_whole
+from jaxrl.training import keys
+from jaxrl.types import Agent, PyTree, TimeStep, TrainState
+
+
+def export(
+    agent: Agent, state: TrainState, out: str | os.PathLike[str], *, greedy: bool = False
+) -> jax.export.Exported:
+    """Writes `policy(obs, memory, first, seed) -> action, memory`, for CPU, CUDA and TPU.
+
+    All but `seed`, a uint32 scalar, have a leading batch axis. `memory` is a float32 matrix that
+    starts as zeros; without memory it has no columns. `first` marks an episode's first observation.
+    Environments that have them add the keywords `action_mask` and `alive`.
+    """
+    spec, weights = state.agent.spec, state.agent.replace(per_env=None)
+    empty, unflatten = ravel_pytree(agent.initial_memory(spec))
+
+    def act(
+        obs: PyTree, memory: Array, first: Array, key: Array, others: Any
+    ) -> tuple[Array, Array]:
+        timestep = TimeStep.start(obs, agents=spec.agents, **others).replace(first=first)
+        memory = unflatten(memory.astype(empty.dtype))
+        action, memory, _ = agent.act(weights, memory, timestep, agent.noise(spec, key), greedy)
+        return action, ravel_pytree(memory)[0].astype(jnp.float32)
+
+    def policy(obs: PyTree, memory: Array, first: Array, seed: Array, **others: Array) -> Any:
+        key = keys.from_user(jax.random.key(seed))
+        each = keys.per_env(key, keys.Use.ACT, jnp.arange(first.shape[0]))
+        return jax.vmap(act)(obs, memory, first, each, others)
+
+    batch = jax.export.symbolic_shape("batch")
+    rows = batch if spec.agents is None else (*batch, spec.agents)
+    shape, others = jax.ShapeDtypeStruct, {}
+    if spec.action_mask and not isinstance(spec.action, spaces.Box):
+        others["action_mask"] = shape((*rows, spec.action.choices), bool)
+    if state.actors is not None and state.actors.timestep.alive is not None:
+        others["alive"] = shape(rows, bool)
+    exported = jax.export.export(jax.jit(policy), platforms=("cpu", "cuda", "tpu"))(
+        jax.tree.map(lambda space: shape((*rows, *space.shape), space.dtype), spec.obs),
+        shape((*batch, empty.size), jnp.float32),
+        shape(batch, bool),
+        shape((), jnp.uint32),
+        **others,
+    )
+    write_whole(Path(out), bytes(exported.serialize()))
+    return exported

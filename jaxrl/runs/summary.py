@@ -1,0 +1,67 @@
+"""summary.json: how each run ended, on what, and how fast."""
+
+import importlib.metadata
+import os
+import platform
+from typing import Any
+
+import jax
+
+from jaxrl import __version__
+from jaxrl.runs.config import FORMAT, Config
+from jaxrl.runs.plan import Run
+from jaxrl.runs.wave import Wave
+
+
+def system() -> dict[str, Any]:
+    """The versions and the hardware."""
+    packages = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    device = jax.local_devices()[0]
+    return {
+        "versions": {"jaxrl": __version__, "python": platform.python_version(), **packages},
+        "device": {
+            "platform": device.platform,
+            "kind": device.device_kind,
+            "machine": platform.machine(),
+            "cores": os.cpu_count(),
+            "processes": jax.process_count(),
+        },
+    }
+
+
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "gymnax")
+
+
+def new_summary(config: Config, runs: list[Run]) -> dict[str, Any]:
+    """Every run counts as interrupted until it ends, which stays true if the process is killed."""
+    unfinished = {"status": "interrupted", "env_steps": 0, "eval": None, "eval_greedy": None}
+    return {
+        "format": FORMAT,
+        "agent": config.agent,
+        "env": config.env,
+        **system(),
+        "compile_seconds": 0.0,
+        "train_seconds": 0.0,
+        "steps_per_second": 0.0,
+        "runs": [{"seed": run.seed, "overrides": run.overrides, **unfinished} for run in runs],
+    }
+
+
+def add_wave(summary: dict[str, Any], wave: Wave, reached_end: bool) -> None:
+    """Enters a wave's results, evaluating the runs that finished."""
+    standing = wave.standing
+    finished = reached_end and standing.healthy.any()
+    scores = {"eval": wave.evaluate(False), "eval_greedy": wave.evaluate(True)} if finished else {}
+    for index, (run, steps) in enumerate(zip(wave.runs, standing.env_steps, strict=True)):
+        entry = summary["runs"][run.number]
+        entry["env_steps"] = steps
+        if fault := standing.faults[index]:
+            entry |= {"status": "diverged", "fault": fault}
+        elif finished:
+            entry["status"] = "finished"
+            for kind, figures in scores.items():
+                entry[kind] = {name: float(values[index]) for name, values in figures.items()}
+    summary["compile_seconds"] += standing.compile_seconds
+    summary["train_seconds"] += standing.train_seconds
+    steps = sum(entry["env_steps"] for entry in summary["runs"])
+    summary["steps_per_second"] = steps / (summary["train_seconds"] or float("inf"))

@@ -1,0 +1,208 @@
+"""Trains one wave chunk by chunk, and does the host's work between chunks."""
+
+import dataclasses
+import io
+import threading
+import time
+from typing import Any
+
+import numpy as np
+
+from jaxrl.runs.checkpoints import Checkpoints, named_arrays
+from jaxrl.runs.config import Config
+from jaxrl.runs.display import Display, warn
+from jaxrl.runs.folder import Folder, write_whole
+from jaxrl.runs.logs import Logs
+from jaxrl.runs.plan import Run, stage_programs
+from jaxrl.runs.standing import Standing, where
+from jaxrl.runs.stopping import largest
+from jaxrl.training.chunk import Totals
+from jaxrl.training.loop import FAULTS
+from jaxrl.training.program import Program, select
+from jaxrl.training.trainer import iterations_for
+from jaxrl.types import Stage, TrainState
+
+CHUNK_SECONDS = 2.0  # so a request to stop is met soon
+CHECKPOINT_SECONDS = 30.0
+_SAVE_SHARE = 0.02  # of the time, at most, for checkpoints that are not asked for
+
+
+@dataclasses.dataclass
+class Session:
+    """What the waves of one process share. Only the first process has logs, and writes."""
+
+    config: Config
+    folder: Folder
+    display: Display
+    logs: Logs | None
+    stop: threading.Event
+
+
+class Wave:
+    """Runs that train in one program."""
+
+    def __init__(self, session: Session, number: int, runs: list[Run], title: str) -> None:
+        self.session, self.runs, self.title = session, runs, title
+        self.settings = session.config.run
+        self.stages = stage_programs(runs, self.settings.steps, self.settings.devices)
+        self.checkpoints = Checkpoints(session.folder.checkpoints, number)
+        self.episodes = self.settings.eval_episodes or runs[0].env.eval_episodes
+        self.standing = self._restored()
+        self.saved_update = self.standing.update
+        self.save_due = time.monotonic() + CHECKPOINT_SECONDS
+        self.mean_return = np.nan
+
+    def train(self) -> bool:
+        """Trains to the end, unless asked to stop. Returns whether it got there."""
+        standing = self.standing
+        for index, (stage, program) in enumerate(self.stages):
+            if index > standing.stage:
+                self._enter(index)
+            if index == standing.stage:
+                reached_end = self._train_stage(stage, program)
+                self._save()
+                if not reached_end or not standing.healthy.any():
+                    return reached_end
+        return True
+
+    def evaluate(self, greedy: bool) -> dict[str, np.ndarray]:
+        """Each run's means over fresh episodes."""
+        program = self.stages[self.standing.stage][1]
+        scores = program.evaluate(self.standing.latest, self.episodes, greedy)
+        return {name: values.mean(1) for name, values in scores.items()}
+
+    def _restored(self) -> Standing:
+        programs, logs = [program for _, program in self.stages], self.session.logs
+        found = self.checkpoints.restore(warn)
+        if found is None:
+            standing = Standing.at_start(programs[0].init())
+        else:
+            standing = Standing.from_saved(found[1], programs)
+        largest(0)  # every process has read before the first one tidies up
+        if logs is not None:
+            self.checkpoints.keep_only(
+                [u for u in self.checkpoints.updates() if u <= standing.update]
+            )
+            logs.rewind([run.number for run in self.runs], standing.update)
+        return standing
+
+    def _enter(self, index: int) -> None:
+        standing, (stage, program) = self.standing, self.stages[index]
+        standing.latest = standing.best = program.init(index, stage, standing.latest)
+        standing.stage, standing.iteration = index, 0
+        standing.best_scores = [None] * len(self.runs)
+
+    def _train_stage(self, stage: Stage, program: Program) -> bool:
+        standing, env = self.standing, self.runs[0].env
+        total = iterations_for(stage.agent, env, stage.steps)
+        if standing.iteration >= total or not standing.healthy.any():
+            return True
+        steps = self.settings.log_every, self.settings.eval_every, self.settings.checkpoint_every
+        log, evaluation, checkpoint = (n and iterations_for(stage.agent, env, n) for n in steps)
+        self.session.display.begin(self.title + (f" {stage.name}" if len(self.stages) > 1 else ""))
+        names, placed = program.metric_names(standing.latest), program.place(standing.latest)
+        program.compile(placed, standing.device_totals(names))
+        standing.compile_seconds += program.compile_seconds
+        pace, seconds, logged_steps = 1, 0.0, sum(standing.env_steps)
+
+        while standing.iteration < total and standing.healthy.any():
+            stop, slowest = largest(self.session.stop.is_set(), -pace)
+            if stop:
+                return False
+            start = standing.iteration
+            marks = [(start // n + 1) * n for n in (log, evaluation, checkpoint) if n]
+            end = min(total, start - slowest, *marks)
+            began, steps_before = time.perf_counter(), sum(standing.env_steps)
+            placed = self._run_chunk(program, placed, names, (start, end, total))
+            elapsed = time.perf_counter() - began
+            standing.train_seconds, seconds = standing.train_seconds + elapsed, seconds + elapsed
+            pace = max(1, int(CHUNK_SECONDS * (end - start) / elapsed))
+
+            evaluates = _reached(end, evaluation)
+            if evaluates or _reached(end, log) or end == total:
+                self._log((sum(standing.env_steps) - logged_steps) / seconds, evaluates)
+                seconds, logged_steps = 0.0, sum(standing.env_steps)
+            if _reached(end, checkpoint) or (not checkpoint and time.monotonic() > self.save_due):
+                self._save()
+            speed = (sum(standing.env_steps) - steps_before) / elapsed
+            left = (total - end) * elapsed / (end - start)
+            self.session.display.advance(end / total, self.mean_return, speed, left)
+        return True
+
+    def _run_chunk(
+        self, program: Program, placed: TrainState, names: list[str], span: tuple[int, int, int]
+    ) -> TrainState:
+        standing = self.standing
+        before = standing.device_totals(names)
+        placed, totals = program.run(placed, before, span)
+        state, healthy = program.fetch(placed), standing.healthy
+        for update in np.unique(totals.fault_update[healthy & (totals.fault > 0)]).tolist():
+            failed = healthy & (totals.fault > 0) & (totals.fault_update == update)
+            iteration = span[0] + update - standing.update
+            if not program.on_host:
+                again = program.run(
+                    program.place(standing.latest), before, (span[0], iteration, span[2])
+                )
+                state = where(failed, program.fetch(again[0]), state)
+            for run in np.flatnonzero(failed).tolist():
+                self._report_fault(program, run, select(state, run), totals, iteration / span[2])
+        standing.latest = where(healthy, state, standing.latest)
+        standing.keep_totals(names, totals)
+        standing.update += span[1] - span[0]
+        standing.iteration = span[1]
+        return placed
+
+    def _report_fault(
+        self, program: Program, run: int, good: TrainState, totals: Totals, progress: float
+    ) -> None:
+        quantity, update = FAULTS[totals.fault[run]], int(totals.fault_update[run]) + 1
+        self.standing.faults[run] = {"quantity": quantity, "update": update}
+        if self.session.logs is None:
+            return
+        number, seed = self.runs[run].number, self.runs[run].seed
+        path, data = self.session.folder.diverged / f"run-{number}.npz", io.BytesIO()
+        warn(
+            f"Run {number} (seed {seed}) diverged: non-finite {quantity} at update {update}. "
+            f"Its checkpoint keeps the last good state, and the batch is in {path}."
+        )
+        np.savez_compressed(data, **named_arrays(program.window(run, good, progress)))
+        write_whole(path, data.getvalue())
+
+    def _log(self, steps_per_second: float, evaluates: bool) -> None:
+        standing = self.standing
+        means = standing.take_means()
+        if self.session.logs is None:
+            return
+        scores = means["episode_return"]
+        if len(known := scores[standing.healthy & np.isfinite(scores)]):
+            self.mean_return = known.mean()
+        if self.settings.eval_every:
+            figures = self.evaluate(greedy=False) if evaluates else {}
+            means |= {f"eval_{name}": values for name, values in figures.items()}
+            scores = figures.get("return", np.full(len(self.runs), np.nan))
+        standing.offer_best(scores)
+        place = {"update": standing.update, "stage": standing.stage}
+        rows = [
+            {"run": run.number, "env_steps": steps, **place, **_plain(select(means, index))}
+            for index, (run, steps) in enumerate(zip(self.runs, standing.env_steps, strict=True))
+            if standing.faults[index] is None
+        ]
+        self.session.logs.write(rows, steps_per_second)
+
+    def _save(self) -> None:
+        if self.session.logs is None or self.standing.update == self.saved_update:
+            return
+        began = time.monotonic()
+        self.session.logs.sync()
+        self.standing.save(self.checkpoints)
+        self.saved_update, now = self.standing.update, time.monotonic()
+        self.save_due = now + max(CHECKPOINT_SECONDS, (now - began) / _SAVE_SHARE)
+
+
+def _reached(iteration: int, interval: int | None) -> bool:
+    return interval is not None and iteration % interval == 0
+
+
+def _plain(values: dict[str, Any]) -> dict[str, int | float]:
+    """Python numbers, with only the digits that float32 holds."""
+    return {name: type(x.item())(str(x)) for name, x in values.items()}

@@ -1,0 +1,97 @@
+"""Descriptions of observations and actions. They are hashable, so they can be static under jit."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+__all__ = ["Box", "Discrete", "MultiDiscrete", "Space"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Discrete:
+    """An integer from 0 to n - 1."""
+
+    n: int
+    shape = ()
+    dtype = np.dtype("int32")
+
+    @property
+    def choices(self) -> int:
+        """The number of logits, and the width of an action mask."""
+        return self.n
+
+
+@dataclasses.dataclass(frozen=True)
+class MultiDiscrete:
+    """A vector whose entry i is an integer from 0 to sizes[i] - 1."""
+
+    sizes: tuple[int, ...]
+    dtype = np.dtype("int32")
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sizes", tuple(map(int, self.sizes)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.sizes),)
+
+    @property
+    def choices(self) -> int:
+        """The number of logits, and the width of an action mask: the parts side by side."""
+        return sum(self.sizes)
+
+
+class Box:
+    """An array, with optional bounds. Networks divide uint8 observations by `high` (or 255)."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: DTypeLike = np.float32,
+        low: ArrayLike = -np.inf,
+        high: ArrayLike = np.inf,
+    ) -> None:
+        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
+        self.low = np.broadcast_to(np.asarray(low, np.float32), self.shape)
+        self.high = np.broadcast_to(np.asarray(high, np.float32), self.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Box)
+            and self.dtype == other.dtype
+            and np.array_equal(self.low, other.low)
+            and np.array_equal(self.high, other.high)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.dtype))
+
+    def __repr__(self) -> str:
+        return f"Box({self.shape}, {self.dtype})"
+
+
+Space = Discrete | MultiDiscrete | Box
+
+
+def zeros(spaces: Any, *leading: int) -> Any:
+    """An all-zero value for a pytree of spaces, with `leading` axes in front."""
+    return jax.tree.map(lambda space: jnp.zeros((*leading, *space.shape), space.dtype), spaces)
+
+
+def sample(space: Space, key: jax.Array, allowed: jax.Array | None = None) -> jax.Array:
+    """A uniform action among those `allowed`. Where a Box has no bounds it is standard normal."""
+    if isinstance(space, Box):
+        bounded = np.isfinite(space.low) & np.isfinite(space.high)
+        low, high = np.where(bounded, space.low, 0), np.where(bounded, space.high, 1)
+        uniform = jax.random.uniform(key, space.shape, minval=low, maxval=high)
+        normal = jnp.clip(jax.random.normal(key, space.shape), space.low, space.high)
+        return jnp.where(bounded, uniform, normal).astype(space.dtype)
+    sizes = (space.n,) if isinstance(space, Discrete) else space.sizes
+    scores = jax.random.uniform(key, (sum(sizes),))
+    if allowed is not None:
+        scores += 2 * allowed
+    return jnp.stack([part.argmax() for part in jax.lax.split(scores, sizes)]).reshape(space.shape)

@@ -1,0 +1,7 @@
+"""The loop. It is pure, and knows no concrete agent or environment."""
+
+from jaxrl.training.evaluation import evaluate
+from jaxrl.training.loop import FAULTS, iterate
+from jaxrl.training.trainer import init, train
+
+__all__ = ["FAULTS", "evaluate", "init", "iterate", "train"]

@@ -1,0 +1,120 @@
+"""`init` and `train`: a whole run as a pure function of a key."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.errors import BadInput
+from jaxrl.settings import Setting
+from jaxrl.training import keys
+from jaxrl.training.checks import check, check_fits, footprint
+from jaxrl.training.keys import Use
+from jaxrl.training.loop import iterate
+from jaxrl.training.rollout import start
+from jaxrl.types import Actors, Agent, Counter, Env, Metrics, Stage, TrainState
+
+STEPS = Setting("steps", int, metadata={"low": 1})
+
+
+def init(agent: Agent, env: Env, key: Array) -> TrainState:
+    """The state from which training starts. `key` may be typed or legacy."""
+    check(agent, env)
+    if env.on_host:
+        actors = start_actors(agent, env, key, jnp.arange(agent.batch_shape(env.spec)[1]))
+        return initial_state(agent, env, key).replace(actors=actors)
+    check_fits(footprint(agent, env, jax.eval_shape(initial_state, agent, env, key)), agent, env)
+    return initial_state(agent, env, key)
+
+
+def train(
+    agent: Agent, env: Env, key: Array, steps: int, state: TrainState | None = None
+) -> tuple[TrainState, Metrics]:
+    """Trains for ceil(steps / batch) iterations, as one compiled program.
+
+    It is pure: jit it, or vmap it over keys and float settings. `steps` must be static.
+
+    Args:
+        key: A typed or legacy key.
+        state: A state to go on from. Schedules start again; the same `key` continues the same
+            random stream, and another starts a new one.
+
+    Returns:
+        The final state, and the metrics of `iterate` with one entry for each iteration. For an
+        agent with several stages, these are the last stage's.
+    """
+    steps = STEPS.parse(steps)
+    if state is not None:
+        _check_suits(agent, env, state)
+        state = state.replace(key=_stream(key))
+        return _scan(agent, env, state, iterations_for(agent, env, steps))
+    check(agent, env)
+    for index, stage in enumerate(agent.stages(steps)):
+        fresh = init(stage.agent, env, stage_key(key, index))
+        iterations = iterations_for(stage.agent, env, stage.steps)
+        state, metrics = _scan(stage.agent, env, handed_over(stage, state, fresh), iterations)
+    assert state is not None
+    return state, metrics
+
+
+def iterations_for(agent: Agent, env: Env, steps: int) -> int:
+    """How many iterations `steps` buys."""
+    length, count = agent.batch_shape(env.spec)
+    iterations = -(-steps // (length * count))
+    if iterations >= 2**31:
+        raise BadInput(f"{steps} steps are over 2^31 updates. Use fewer steps or a larger batch.")
+    return iterations
+
+
+def stage_key(key: Array, index: int) -> Array:
+    return jax.random.fold_in(key, index) if index else key
+
+
+def handed_over(stage: Stage, previous: TrainState | None, fresh: TrainState) -> TrainState:
+    """The state that a stage starts from. Steps and updates count on over the stages."""
+    if previous is None:
+        return fresh
+    agent = fresh.agent if stage.hand_over is None else stage.hand_over(previous.agent, fresh.agent)
+    return fresh.replace(agent=agent, updates=previous.updates, env_steps=previous.env_steps)
+
+
+@jax.jit
+def initial_state(agent: Agent, env: Env, key: Array) -> TrainState:
+    """`init` with no checks. A host environment cannot start under jit, and gets no actors."""
+    agent_state = agent.init(env.spec, keys.branch(keys.from_user(key), Use.WEIGHTS))
+    indices = jnp.arange(agent.batch_shape(env.spec)[1])
+    actors = None if env.on_host else start_actors(agent, env, key, indices)
+    zero = jnp.zeros((), jnp.int32)
+    return TrainState(agent_state, actors, _stream(key), zero, Counter(zero, zero))  # type: ignore[arg-type]
+
+
+def start_actors(agent: Agent, env: Env, key: Array, indices: Array) -> Actors:
+    return start(agent, env, keys.from_user(key), indices)
+
+
+def _stream(key: Array) -> Array:
+    return jax.random.key_data(keys.branch(keys.from_user(key), Use.UPDATES))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _scan(agent: Agent, env: Env, state: TrainState, iterations: int) -> tuple[TrainState, Metrics]:
+    def step(state: TrainState, index: Array) -> tuple[TrainState, Metrics]:
+        return iterate(agent, env, state, index / iterations)
+
+    return jax.lax.scan(step, state, jnp.arange(iterations))
+
+
+def _check_suits(agent: Agent, env: Env, state: TrainState) -> None:
+    check(agent, env)
+    expected = jax.eval_shape(initial_state, agent, env, jax.random.key(0))
+    given = state.replace(actors=None) if env.on_host else state
+    if _layout(given) != _layout(expected):
+        raise BadInput(
+            "This state does not suit these settings. To go on from it, keep the environment's "
+            "spaces, the networks, the optimiser and num_envs as they were."
+        )
+
+
+def _layout(state: TrainState) -> tuple[object, list[tuple[int, ...]]]:
+    return jax.tree.structure(state), [x.shape for x in jax.tree.leaves(state)]

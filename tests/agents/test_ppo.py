@@ -1,0 +1,29 @@
+from typing import ClassVar
+
+import jaxrl
+from jaxrl.agents import PPO
+from tests.contract import Contract
+
+
+class TestContract(Contract):
+    agent = PPO(
+        num_envs=4,
+        rollout_length=6,
+        minibatches=1,
+        epochs=2,
+        optimizer="sgd",
+        learning_rate=0.05,
+        hidden_sizes=(5,),
+        memory="gru",
+        memory_size=3,
+        value_clip=0.01,
+        target_kl=10.0,
+        standardize_targets=True,
+    )
+    env = jaxrl.make_env("Pendulum-v1", max_steps_in_episode=4)
+    changes: ClassVar = {"clip": 1e-4, "target_kl": 1e-9}
+    tested_elsewhere = ("beta1", "beta2", "epsilon", "torso")
+
+    def replayed_memory(self, state, window):
+        params = state.shared["model"].params
+        return self.agent.unroll(state.spec, params, window.start_memory, window.before)[0]
