@@ -21,7 +21,7 @@ class TestContract(Contract):
         standardize_targets=True,
     )
     env = jaxrl.make_env("Pendulum-v1", max_steps_in_episode=4)
-    changes: ClassVar = {"clip": 1e-4, "target_kl": 1e-9}
+    changes: ClassVar = {"clip": 1e-4, "target_kl": 1e-9, "value_clip": 100.0}
     tested_elsewhere = ("beta1", "beta2", "epsilon", "torso")
 
     def replayed_memory(self, state, window):
