@@ -14,6 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl.losses.actor_critic import categorical_entropy
+from jaxrl.losses.softmax import log_softmax, row_sum
 
 __all__ = ["Categorical", "Distribution", "Gaussian", "MultiCategorical"]
 
@@ -45,7 +46,7 @@ class Categorical(NamedTuple):
     def log_prob(self, sample: Array) -> Array:
         # A select, unlike a gather, fuses and has no scatter in its gradient.
         chosen = sample[..., None] == jnp.arange(self.logits.shape[-1])
-        return jnp.where(chosen, jax.nn.log_softmax(self.logits), 0).sum(-1)
+        return row_sum(jnp.where(chosen, log_softmax(self.logits), 0))
 
     def entropy(self) -> Array:
         return categorical_entropy(self.logits)

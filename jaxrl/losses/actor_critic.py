@@ -1,12 +1,12 @@
 """The losses of A2C and PPO."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from jaxrl.losses.masking import masked_mean, same_shape, selected, standardized, wide
+from jaxrl.losses.softmax import log_softmax, row_sum
 
 
 def policy_gradient_loss(
@@ -124,8 +124,8 @@ def categorical_entropy(logits: ArrayLike) -> Array:
     0.6931
     """
     logits = wide(logits)
-    log_probs = jax.nn.log_softmax(jnp.maximum(logits, jnp.finfo(logits.dtype).min / 2))
-    return -(jnp.exp(log_probs) * jnp.maximum(log_probs, -1e4)).sum(-1)
+    log_probs = log_softmax(jnp.maximum(logits, jnp.finfo(logits.dtype).min / 2))
+    return -row_sum(jnp.exp(log_probs) * jnp.maximum(log_probs, -1e4))
 
 
 def standardize(x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:

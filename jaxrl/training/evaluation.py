@@ -72,7 +72,7 @@ def check_playable(state: AgentState, env: Env, episodes: int) -> None:
 
 def begin(agent: Agent, env: Env, key: Array, episodes: int, trained: PyTree) -> Games:
     """Starts the episodes, with the persistent state that `trained` holds."""
-    key = keys.branch(keys.from_user(key), Use.EVALUATE)
+    key = jax.random.fold_in(keys.from_user(key), 0)  # not the starts that training had
     starts = keys.per_env(key, Use.START, jnp.arange(episodes))
     env_state, timestep = batching.reset(env, starts, 1.0)
     zeros, over = jnp.zeros(episodes, jnp.float32), jnp.zeros(episodes, bool)

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+_SALT = 0x6A61_7872  # keeps our streams apart from what a user derives from the same key
+
 
 class Use(enum.IntEnum):
     """The independent streams that branch from a key."""
@@ -17,12 +19,14 @@ class Use(enum.IntEnum):
     STEP = 4
     RESET = 5
     LEARN = 6
-    EVALUATE = 7
 
 
 def from_user(key: Array) -> Array:
     """A threefry key from a typed or legacy key of any kind."""
-    return as_key(jax.random.bits(key, (2,), jnp.uint32))
+    data = jax.random.key_data(key)
+    if data.shape != (2,):
+        data = jax.random.bits(key, (2,), jnp.uint32)
+    return jax.random.fold_in(as_key(data), _SALT)
 
 
 def as_key(data: Array) -> Array:
@@ -31,10 +35,16 @@ def as_key(data: Array) -> Array:
 
 
 def branch(key: Array, use: Use) -> Array:
-    return jax.random.fold_in(key, int(use))
+    """The key for one use. `key` must be freshly hashed, as by `from_user` or `fold_in`."""
+    return per_env(key, use, jnp.zeros((), jnp.uint32))
 
 
 def per_env(key: Array, use: Use, indices: Array, steps: int | None = None) -> Array:
-    """[B] keys for the environments with these global indices, or [T, B] given `steps`."""
-    own = jax.vmap(jax.random.fold_in, (None, 0))(branch(key, use), indices)
-    return own if steps is None else jax.vmap(lambda k: jax.random.split(k, steps), out_axes=1)(own)
+    """[B] keys for the environments with these global indices, or [T, B] given `steps`.
+
+    Threefry is a cipher, so keys need only differ to give independent streams (Salmon et al.
+    2011). Offsetting a hashed key therefore serves as well as splitting it, and costs nothing.
+    """
+    time = 0 if steps is None else jnp.arange(steps, dtype=jnp.uint32)[:, None]
+    offsets = jnp.broadcast_arrays(jnp.uint32(indices), jnp.uint32(time * len(Use) + use.value))
+    return as_key(jax.random.key_data(key) + jnp.stack(offsets, -1).astype(jnp.uint32))

@@ -12,8 +12,9 @@ from jaxrl.training import batching, keys
 from jaxrl.training.keys import Use
 from jaxrl.types import Actors, Agent, AgentState, Env, PyTree, TimeStep, Trajectory
 
-# Up to this size, a whole window's resets are drawn in one batch before the scan.
-_CHEAP_RESET_BYTES = 256
+# A whole window's resets are drawn in one batch before the scan if they are this small, each or
+# together. Either way they are the same resets.
+_RESET_BYTES, _WINDOW_RESET_BYTES = 256, 16 * 2**20
 
 
 def start(agent: Agent, env: Env, key: Array, indices: Array) -> Actors:
@@ -63,7 +64,9 @@ def rollout(
         "time": jnp.arange(length),
     }
     play = actors.env_state, actors.timestep
-    if not env.on_host and size_in_bytes(play) <= _CHEAP_RESET_BYTES * count:
+    if not env.on_host and size_in_bytes(play) <= max(
+        _RESET_BYTES * count, _WINDOW_RESET_BYTES // length
+    ):
         draws["fresh"] = jax.vmap(lambda k: batching.reset(env, k, progress))(draws["reset"])
 
     def step(carry: tuple[batching.Play, PyTree], draw: dict[str, Any]) -> tuple[Any, Any]:

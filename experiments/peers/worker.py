@@ -1,0 +1,66 @@
+"""What the contestants share: the workloads, and how `compare.py` talks to each one's process."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Workload(NamedTuple):
+    """PPO with 4 epochs and two separate 2 x 64 MLPs."""
+
+    env: str
+    num_envs: int
+    rollout_length: int
+    minibatches: int
+    seeds: int
+    iterations: int  # in one timed run
+    activation: str = "tanh"
+
+    @property
+    def steps(self) -> int:
+        return self.num_envs * self.rollout_length * self.iterations
+
+
+LEARNING_RATE = 1e-3
+SOLVED = 475  # the mean return of 32 sampled CartPole episodes, tested after each STRIDE steps
+STRIDE = 20 * 512
+
+CPU = {
+    "classic": Workload("CartPole-v1", 4, 128, 4, 1, 400),
+    "seeds": Workload("CartPole-v1", 4, 128, 4, 16, 60),
+    "wide": Workload("CartPole-v1", 512, 64, 8, 1, 16),
+    "minatar": Workload("Breakout-MinAtar", 64, 128, 8, 1, 20, "relu"),
+    "acrobot": Workload("Acrobot-v1", 16, 64, 4, 1, 200),
+    "pendulum": Workload("Pendulum-v1", 64, 32, 4, 1, 150),
+}
+GPU = {
+    "classic": CPU["classic"],
+    "seeds": CPU["seeds"]._replace(seeds=1024),
+    "wide": CPU["wide"]._replace(num_envs=8192, iterations=40),
+    "minatar": CPU["minatar"]._replace(iterations=100),
+    "minatar-wide": CPU["minatar"]._replace(num_envs=4096),
+}
+
+Trial = Callable[[], tuple[float, Callable[[], float]]]  # trains; gives steps and a scorer
+
+
+def serve(prepare: Callable[[Workload], Trial], solve: Callable[[Workload], int]) -> None:
+    """Compiles and then times one trial for each line of input, or solves CartPole once."""
+    task, workload = sys.argv[1], Workload(*json.loads(sys.argv[2]))
+    if task == "solve":
+        _reply(steps=solve(workload))
+        return
+    began = time.perf_counter()
+    trial = prepare(workload)
+    _reply(compile_seconds=time.perf_counter() - began)
+    for line in sys.stdin:
+        began = time.perf_counter()
+        steps, score = trial()
+        speed = steps / (time.perf_counter() - began)
+        _reply(steps_per_second=speed, score=score() if line.strip() == "score" else None)
+
+
+def _reply(**figures: float | None) -> None:
+    print(json.dumps(figures), flush=True)
