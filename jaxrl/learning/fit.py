@@ -57,6 +57,7 @@ def fit(
     """
     weights, unflatten = _flatten(model.params, optimizer)
     transform = _combined(optimizer)
+    names: list[str] = []
 
     def step(carry: tuple[Any, Any, Array], rows: Array | None) -> tuple[Any, Any]:
         weights, optimizer_state, stopped = carry
@@ -70,11 +71,13 @@ def fit(
         metrics["grad_norm"] = optax.tree.norm(grads)
         updates, next_state = transform.update(grads, optimizer_state, weights)
         stepped = optax.apply_updates(weights, updates), next_state
-        counted = ~stopped
+        # One packed row a step, since each output of a scan costs a kernel.
+        names[:] = sorted(metrics)
+        row = jnp.stack([~stopped, *(metrics[name] for name in names)], dtype=jnp.float32)
         if stop is not None:
             stopped |= stop(metrics)
             stepped = optax.tree.where(stopped, (weights, optimizer_state), stepped)
-        return (*stepped, stopped), (metrics, counted)
+        return (*stepped, stopped), row
 
     schedule = None
     if minibatches > 1:
@@ -83,12 +86,11 @@ def fit(
         check_divides(size, "rows", minibatches, "minibatches")
         schedule = permutations(key, epochs, size).reshape(epochs * minibatches, -1)
     start = weights, model.optimizer_state, jnp.array(False)
-    (weights, optimizer_state, _), (metrics, counted) = jax.lax.scan(
+    (weights, optimizer_state, _), table = jax.lax.scan(
         step, start, schedule, epochs * minibatches, unroll=epochs * minibatches == 1
     )
-    where = None if stop is None else counted
-    means = {name: values.mean(where=where) for name, values in metrics.items()}
-    return Model(unflatten(weights), optimizer_state), means
+    means = table[:, 1:].mean(0, where=table[:, :1] > 0)
+    return Model(unflatten(weights), optimizer_state), dict(zip(names, means, strict=True))
 
 
 def device_share(mask: Array, axis_name: str | None) -> Array | float:

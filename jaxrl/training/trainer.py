@@ -1,6 +1,7 @@
 """`init` and `train`: a whole run as a pure function of a key."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jaxrl.errors import BadInput
 from jaxrl.settings import Setting
 from jaxrl.training import keys
 from jaxrl.training.checks import check, check_fits, footprint
+from jaxrl.training.compiler import compiler_options
 from jaxrl.training.keys import Use
 from jaxrl.training.loop import iterate
 from jaxrl.training.rollout import start
@@ -48,12 +50,12 @@ def train(
     if state is not None:
         _check_suits(agent, env, state)
         state = state.replace(key=_stream(key))
-        return _scan(agent, env, state, iterations_for(agent, env, steps))
+        return _run(agent, env, state, iterations_for(agent, env, steps))
     check(agent, env)
     for index, stage in enumerate(agent.stages(steps)):
         fresh = init(stage.agent, env, stage_key(key, index))
         iterations = iterations_for(stage.agent, env, stage.steps)
-        state, metrics = _scan(stage.agent, env, handed_over(stage, state, fresh), iterations)
+        state, metrics = _run(stage.agent, env, handed_over(stage, state, fresh), iterations)
     assert state is not None
     return state, metrics
 
@@ -97,7 +99,18 @@ def _stream(key: Array) -> Array:
     return jax.random.key_data(keys.branch(keys.from_user(key), Use.UPDATES))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+def _run(agent: Agent, env: Env, state: TrainState, iterations: int) -> tuple[TrainState, Metrics]:
+    """Only an outermost jit may set compiler options, so inside a user's there are none."""
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((agent, env, state))):
+        return _scan(agent, env, state, iterations)
+    return _compiled_scan()(agent, env, state, iterations)
+
+
+@functools.cache
+def _compiled_scan() -> Callable[..., tuple[TrainState, Metrics]]:
+    return jax.jit(_scan, static_argnums=3, compiler_options=compiler_options())
+
+
 def _scan(agent: Agent, env: Env, state: TrainState, iterations: int) -> tuple[TrainState, Metrics]:
     def step(state: TrainState, index: Array) -> tuple[TrainState, Metrics]:
         return iterate(agent, env, state, index / iterations)

@@ -1,0 +1,64 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.agents import NormalizeObservations, NormalizeRewards
+from jaxrl.learning.statistics import RunningMoments
+from jaxrl.runs.checkpoints import Checkpoints
+from jaxrl.training.program import select
+from jaxrl.types import Agent, AgentState
+from tests.probes import Clock
+
+KEY = jax.random.key(0)
+
+
+class Witness(Agent):
+    """Its action is what it sees, and it reports the largest reward and observation it learns from."""
+
+    num_envs = 2
+    rollout_length = 8
+    gamma = 0.5
+
+    def init(self, spec, key):
+        return AgentState(spec, ())
+
+    def act(self, state, memory, timestep, noise, greedy):
+        return timestep.obs, memory, ()
+
+    def learn(self, state, trajectory, key, progress, axis_name):
+        differs = jnp.abs(trajectory.action - trajectory.before.obs).max()
+        return state, {"reward": trajectory.after.reward.max(), "differs": differs}
+
+
+def test_observation_statistics_cover_valid_rows_and_learning_sees_what_acting_saw():
+    state, metrics = jaxrl.train(NormalizeObservations(Witness()), Clock(), KEY, 48)
+    moments = state.agent.shared["own"]
+    assert (moments.mean[0], moments.variance[0]) == pytest.approx((1, 2 / 3))
+    assert metrics["differs"].max() < 1e-6
+
+
+def test_observation_statistics_survive_saving_and_export(tmp_path):
+    agent = NormalizeObservations(Witness(), clip=3.0)
+    state = jaxrl.init(agent, Clock(), KEY)
+    moments = RunningMoments(jnp.full(1, 10.0), jnp.full(1, 4.0), jnp.ones(()))
+    state = state.replace(agent=state.agent.replace(shared={"inner": (), "own": moments}))
+    checkpoints = Checkpoints(tmp_path, 0)
+    checkpoints.save(1, {"latest": select(jax.device_get(state), None)}, {})
+    state = select(checkpoints.restore(pytest.fail)[1].tree("latest", state, 1), 0)
+    policy = jaxrl.runs.export(agent, state, tmp_path / "policy")
+    inputs = np.float32([[12], [100]]), np.zeros((2, 0), np.float32), np.ones(2, bool), np.uint32(0)
+    assert policy.call(*inputs)[0].ravel().tolist() == [1, 3]
+
+
+def test_rewards_are_scaled_by_the_deviation_of_the_return_but_reported_raw():
+    @jax.vmap
+    def run(gamma, clip):
+        return jaxrl.train(NormalizeRewards(Witness(), gamma, clip), Clock(reward=3.0), KEY, 16)[1]
+
+    metrics = run(jnp.array([0.5, 1.0, 0.5]), jnp.array([10, 10, 2.0]))
+    expected = [1 / np.std([1, 1.5, 1.75]), 1 / np.std([1, 2, 3]), 2]
+    np.testing.assert_allclose(metrics["reward"][:, 0], expected, 1e-5)
+    assert metrics["episode_return"].ravel().tolist() == [9] * 3
+    assert NormalizeRewards(NormalizeObservations(Witness())).discount() == 0.5

@@ -1,0 +1,64 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl import make_env
+from jaxrl.spaces import Box, MultiDiscrete
+from tests.probes import Clock, Echo, Quiz
+
+KEY = jax.random.key(0)
+
+
+def play(env, actions):
+    def step(state, row):
+        return env.step(state, *row, 0.0)
+
+    rows = jnp.asarray(actions), jax.random.split(KEY, len(actions))
+    return jax.lax.scan(step, env.reset(KEY, 0.0)[0], rows)[1]
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_a_time_limit_truncates_unless_it_is_terminal(terminal):
+    rows = play(make_env(Echo, time_limit=2, terminal_limit=terminal), [0, 0])
+    assert (rows.last.tolist(), rows.terminated.tolist()) == ([False, True], [False, terminal])
+
+
+def test_rewards_are_transformed_for_learning_and_raw_for_reports():
+    env = make_env(Echo, reward_transform=lambda r: r - 1, reward_scale=2, reward_clip=3)
+    rows = play(env, [0, 2, 4])
+    assert (rows.reward.tolist(), rows.score.tolist()) == ([-2, 2, 3], [0, 2, 4])
+
+
+def test_a_repeated_action_stops_at_the_episodes_end():
+    inner = make_env(Clock(limit=5), reward_scale=2)
+    rows = play(make_env(inner, action_repeat=3), [0, 0])
+    assert (rows.obs.ravel().tolist(), rows.last.tolist()) == ([3, 5], [False, True])
+    assert (rows.reward.tolist(), rows.score.tolist()) == ([6, 4], [3, 2])
+
+
+def test_frames_are_stacked_oldest_first():
+    assert play(make_env(Echo, frame_stack=3), [1, 2]).obs.tolist() == [[-1, -1, 1], [-1, 1, 2]]
+    env = make_env(Quiz, frame_stack=3)
+    expected = {
+        "image": Box((12, 12, 3), "uint8"),
+        "id": MultiDiscrete((2,) * 3),
+        "scalar": Box((3,)),
+    }
+    assert env.spec.obs == expected
+    shapes = jax.tree.map(lambda x: x.shape[1:], play(env, [0]).obs)
+    assert shapes == {name: space.shape for name, space in expected.items()}
+
+
+def test_actions_stick_with_their_probability_but_not_at_first():
+    assert play(make_env(Echo, sticky_actions=1), [3, 1, 2]).reward.tolist() == [3, 3, 3]
+    taken = play(make_env(Echo, sticky_actions=0.25), np.arange(4000)).reward
+    assert np.mean(taken != np.arange(4000)) == pytest.approx(0.25, abs=0.03)
+
+
+@pytest.mark.parametrize(("limit", "times"), [(10, [0, 1, 2, 3, 4]), (3, [0, 1, 2])])
+def test_random_starts_vary_and_never_end_the_episode(limit, times):
+    env = make_env(Clock(limit=limit), random_starts=4)
+    _, rows = jax.vmap(env.reset, (0, None))(jax.random.split(KEY, 100), 0.0)
+    assert np.unique(rows.obs).tolist() == times
+    assert (rows.first.all(), rows.last.any(), rows.reward.any()) == (True, False, False)

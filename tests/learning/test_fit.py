@@ -1,0 +1,126 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from jaxrl.learning.fit import Model, device_share, fit
+from jaxrl.learning.learner import Learner
+from jaxrl.learning.shuffle import permutations
+from jaxrl.learning.statistics import RunningMoments, explained_variance
+from jaxrl.losses.masking import masked_mean
+
+KEY = jax.random.key(0)
+SGD = optax.sgd(1.0)
+
+
+def descend(gradient, optimizer, **options):
+    """The weights, from zero, after fitting a loss with a constant gradient."""
+
+    def loss(params, _):
+        return optax.tree.vdot(params, gradient), {"moved": -optax.tree.sum(params)}
+
+    model = Model.create(jax.tree.map(jnp.zeros_like, gradient), optimizer)
+    model, metrics = fit(loss, model, optimizer, jnp.zeros(4), axis_name=None, key=KEY, **options)
+    return model.params, metrics
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 64, 100, 127, 1031, 4096])
+def test_a_shuffle_is_a_permutation(size):
+    shuffled = jax.jit(permutations, static_argnums=(1, 2))(KEY, 5, size)
+    np.testing.assert_array_equal(np.sort(shuffled), np.tile(np.arange(size), (5, 1)))
+
+
+@pytest.mark.parametrize(("steps", "envs"), [(128, 4), (25, 20), (13, 41)])
+def test_a_shuffle_mixes_time_and_environments(steps, envs):
+    size = steps * envs
+    shuffled = np.asarray(jax.jit(permutations, static_argnums=(1, 2))(KEY, 2000, size))
+    chosen = np.zeros((2000, size))
+    np.put_along_axis(chosen, shuffled[:, : size // 4], 1, axis=1)
+    np.testing.assert_allclose(chosen.mean(0), 0.25, atol=0.05)
+    together = np.corrcoef(chosen.T) - np.eye(size)
+    assert np.abs(together).max() < 0.2
+    for neighbour in (1, envs):
+        assert abs(np.diagonal(together, neighbour).mean()) < 0.02
+
+
+def test_each_epoch_visits_each_row_once():
+    def loss(params, rows):
+        return -params[rows].sum(), {}
+
+    model = Model.create(jnp.zeros(6), SGD)
+    model, _ = fit(
+        loss, model, SGD, jnp.arange(6), axis_name=None, key=KEY, epochs=2, minibatches=3
+    )
+    assert model.params.tolist() == [2] * 6
+
+
+def test_the_limit_is_on_the_norm_of_each_group():
+    optimizer = Learner(optimizer="sgd", learning_rate=1, max_grad_norm=1).make_optimizer()
+    gradient = {"a": jnp.array(3.0), "b": jnp.array(4.0)}
+    assert descend(gradient, optimizer)[0] == pytest.approx({"a": -0.6, "b": -0.8})
+    assert descend(gradient, {"a": optimizer, "b": SGD})[0] == pytest.approx({"a": -1, "b": -4})
+
+
+def test_the_schedule_counts_updates_not_minibatches():
+    agent = Learner(optimizer="sgd", learning_rate=1, max_grad_norm=None, anneal_learning_rate=True)
+    optimizers = [agent.make_optimizer(update / 4) for update in range(4)]
+    moves = [descend(jnp.ones(()), each, epochs=2, minibatches=2)[0] for each in optimizers]
+    assert [-move / 4 for move in moves] == [1, 0.75, 0.5, 0.25]
+
+
+def test_stopping_skips_that_step_and_all_later_ones():
+    weights, metrics = descend(jnp.ones(()), SGD, epochs=9, stop=lambda m: m["moved"] == 2)
+    assert (weights, metrics["moved"]) == (-2, 1)
+
+
+@pytest.mark.parametrize("name", ["adam", "rmsprop"])
+def test_optimisers_follow_their_formulas(name):
+    agent = Learner(optimizer=name, learning_rate=1, beta1=0.5, beta2=0.75, epsilon=0.1)
+    optimizer = agent.replace(max_grad_norm=None).make_optimizer()
+    _, state = optimizer.update(jnp.array(2.0), optimizer.init(jnp.zeros(())))
+    mean, square = 0.25 * 2 + 0.5 * 4, 0.75 * 0.25 * 4 + 0.25 * 16
+    adam = mean / 0.75 / (np.sqrt(square / (1 - 0.75**2)) + 0.1)
+    expected = adam if name == "adam" else 4 / (np.sqrt(square) + 0.1)
+    assert -optimizer.update(jnp.array(4.0), state)[0] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("mapping", ["pmap", "shard_map"])
+def test_raw_gradients_and_statistics_agree_on_four_devices(mapping):
+    x = np.arange(12.0, dtype=np.float32) ** 2
+    mask = np.array([1, 1, 1, 0, 0, 0, 1, 0, 0, 1, 1, 0], bool)
+
+    def step(x, mask):
+        def loss(weight, _):
+            return device_share(mask, "i") * masked_mean(weight * x, mask), {}
+
+        model, _ = fit(loss, Model.create(jnp.zeros(()), SGD), SGD, None, axis_name="i")
+        moments = RunningMoments.create().update(x, mask, "i")
+        return jnp.stack([-model.params, *moments])
+
+    if mapping == "pmap":
+        found = jax.pmap(step, "i")(x.reshape(4, 3), mask.reshape(4, 3))
+    else:
+        mesh, split = jax.sharding.Mesh(jax.devices(), "i"), jax.P("i")
+        mapped = jax.shard_map(step, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
+        found = jax.jit(mapped)(x, mask).reshape(4, 4)
+    np.testing.assert_allclose(
+        found, [[x[mask].mean(), x[mask].mean(), x[mask].var(), 6]] * 4, 1e-5
+    )
+
+
+def test_running_moments_equal_those_of_all_valid_rows():
+    rng = np.random.default_rng(0)
+    rows, masks = rng.normal(50, 3, (4, 5, 6, 2)), rng.random((4, 5, 6)) < 0.5
+    masks[0] = False
+    moments = RunningMoments.create((2,))
+    for x, mask in zip(rows, masks, strict=True):
+        moments = moments.update(jnp.asarray(x), jnp.asarray(mask), None)
+    np.testing.assert_allclose(moments.mean, rows[masks].mean(0), 1e-5)
+    np.testing.assert_allclose(moments.variance, rows[masks].var(0), 1e-4)
+
+
+def test_explained_variance_is_nan_for_constant_targets():
+    targets, mask = jnp.array([0.0, 2.0, 99.0]), jnp.array([True, True, False])
+    assert explained_variance(targets / 2, targets, mask, None) == 0.75
+    assert np.isnan(explained_variance(targets, jnp.ones(3), mask, None))
