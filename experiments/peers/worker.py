@@ -46,11 +46,11 @@ GPU = {
 Trial = Callable[[], tuple[float, Callable[[], float]]]  # trains; gives steps and a scorer
 
 
-def serve(prepare: Callable[[Workload], Trial], solve: Callable[[Workload], int]) -> None:
+def serve(prepare: Callable[[Workload], Trial], solve: Callable[[Workload, int], int]) -> None:
     """Compiles and then times one trial for each line of input, or solves CartPole once."""
     task, workload = sys.argv[1], Workload(*json.loads(sys.argv[2]))
     if task == "solve":
-        _reply(steps=solve(workload))
+        _reply(steps=solve(workload, int(sys.argv[3])))
         return
     began = time.perf_counter()
     trial = prepare(workload)

@@ -115,7 +115,7 @@ def _flag(setting: Setting) -> Any:
     )
     default = setting.default
     shown = ",".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
-    hint = f"(default: {shown})"
+    hint = f"(default: {shown})" if shown else ""
     return Annotated[Any, spec, tyro.conf.arg(help=setting.doc, help_behavior_hint=hint)]
 
 

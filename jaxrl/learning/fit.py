@@ -86,9 +86,10 @@ def fit(
         check_divides(size, "rows", minibatches, "minibatches")
         schedule = permutations(key, epochs, size).reshape(epochs * minibatches, -1)
     start = weights, model.optimizer_state, jnp.array(False)
-    (weights, optimizer_state, _), table = jax.lax.scan(
-        step, start, schedule, epochs * minibatches, unroll=epochs * minibatches == 1
-    )
+    with jax.named_scope("fit"):
+        (weights, optimizer_state, _), table = jax.lax.scan(
+            step, start, schedule, epochs * minibatches, unroll=epochs * minibatches == 1
+        )
     means = table[:, 1:].mean(0, where=table[:, :1] > 0)
     return Model(unflatten(weights), optimizer_state), dict(zip(names, means, strict=True))
 

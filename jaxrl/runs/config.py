@@ -149,7 +149,8 @@ def resolve(
     for layer in (*layers, file, flags):
         layer = {_table_name(key): value for key, value in layer.items()}
         options, sweep = (_table(layer, table) for table in _TABLES)
-        parsed = parse_values(known, layer)
+        wrapping = {name: options.pop(name) for name in settings_of(Wrapping) if name in options}
+        parsed = parse_values(known, wrapping) | parse_values(known, layer)
         values |= parsed
         tables["env_options"] |= options
         # A single value in a later layer ends an earlier layer's sweep of that setting.

@@ -80,11 +80,15 @@ def new_figure() -> tuple[Any, Any]:
     return figure, axes
 
 
-def save_figure(figure: Any, out: Path) -> None:
-    kind, data = out.suffix.lower().lstrip("."), io.BytesIO()
-    if kind not in ("png", "svg", "pdf", "jpg"):
+def picture_format(out: Path) -> str:
+    if (kind := out.suffix.lower().lstrip(".")) not in ("png", "svg", "pdf", "jpg"):
         raise BadInput(f"Cannot tell the format of {out}. End it in .png, .svg, .pdf or .jpg.")
-    figure.savefig(data, format=kind)
+    return kind
+
+
+def save_figure(figure: Any, out: Path) -> None:
+    data = io.BytesIO()
+    figure.savefig(data, format=picture_format(out))
     write_whole(out, data.getvalue())
 
 

@@ -79,9 +79,9 @@ def rollout(
             play = batching.restart(_due(env, timestep, draw["time"]), fresh, play)
         return (play, memory), (timestep, action, extras)
 
-    ((env_state, timestep), memory), (rows, action, extras) = jax.lax.scan(
-        step, (play, actors.memory), draws
-    )
+    with jax.named_scope("rollout"):
+        (play, memory), (rows, action, extras) = jax.lax.scan(step, (play, actors.memory), draws)
+    env_state, timestep = play
     steps = jax.tree.map(lambda x, last: jnp.concatenate([x, last[None]]), rows, timestep)
     episode, ended, episodes = _tally_window(actors.episode, steps)
     trajectory = Trajectory(steps, action, extras, actors.memory, memory, ended, episodes)

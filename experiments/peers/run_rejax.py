@@ -1,0 +1,68 @@
+"""rejax as a contestant."""
+
+import jax
+import rejax
+from rejax.evaluate import evaluate
+from worker import LEARNING_RATE, SOLVED, STRIDE, Trial, Workload, serve
+
+KEY = jax.random.PRNGKey(0)
+
+
+def make(workload: Workload, steps: int) -> rejax.PPO:
+    algorithm = rejax.PPO.create(
+        env=workload.env,
+        num_envs=workload.num_envs,
+        num_steps=workload.rollout_length,
+        num_minibatches=workload.minibatches,
+        num_epochs=4,
+        learning_rate=LEARNING_RATE,
+        max_grad_norm=0.5,
+        total_timesteps=steps,
+        eval_freq=steps,
+        skip_initial_evaluation=True,
+        agent_kwargs={"activation": workload.activation, "hidden_layer_sizes": (64, 64)},
+    )
+    return algorithm.replace(eval_callback=lambda *_: 0.0)
+
+
+def mean_return(algorithm: rejax.PPO, state: object) -> jax.Array:
+    env, params = algorithm.env, algorithm.env_params
+    limit = params.max_steps_in_episode
+    return evaluate(algorithm.make_act(state), KEY, env, params, 32, limit)[1].mean()
+
+
+def prepare(workload: Workload) -> Trial:
+    algorithm, many = make(workload, workload.steps), workload.seeds > 1
+    keys = jax.random.split(KEY, workload.seeds) if many else KEY
+    program = jax.jit(jax.vmap(algorithm.train) if many else algorithm.train).lower(keys).compile()
+
+    def trial() -> tuple[float, object]:
+        state, _ = jax.block_until_ready(program(keys))
+
+        def score() -> float:
+            return float(mean_return(algorithm, jax.tree.map(lambda x: x[0], state) if many else state))
+
+        return workload.steps * workload.seeds, score
+
+    return trial
+
+
+def solve(workload: Workload, seed: int) -> int:
+    algorithm = make(workload, STRIDE)
+
+    @jax.jit
+    def stride(state: object) -> tuple[object, jax.Array]:
+        state, _ = algorithm.train(train_state=state)
+        return state, mean_return(algorithm, state)
+
+    # Weakly typed arrays in the first state would make the second stride compile again.
+    state = jax.jit(algorithm.init_state)(jax.random.PRNGKey(seed))
+    state = jax.tree.map(lambda x: jax.numpy.asarray(x, x.dtype), state)
+    while True:
+        state, score = stride(state)
+        if score >= SOLVED:
+            return int(state.global_step)
+
+
+if __name__ == "__main__":
+    serve(prepare, solve)

@@ -1,0 +1,144 @@
+"""Times the program that `jaxrl train` runs."""
+
+import contextlib
+import statistics
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+from jax import Array
+
+from jaxrl import spaces
+from jaxrl.learning.wrapper import AgentWrapper
+from jaxrl.runs.config import Config
+from jaxrl.runs.plan import Run, check_wave, list_runs
+from jaxrl.runs.standing import Standing
+from jaxrl.training.checks import check_fits
+from jaxrl.training.kernels import count_kernels
+from jaxrl.training.program import Program
+from jaxrl.training.trainer import iterations_for
+from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep
+
+_TRIAL_SECONDS = 1.0
+
+
+class Acting(AgentWrapper):
+    """Acts as the agent does, and learns nothing."""
+
+    def init(self, spec: Spec, key: Array) -> AgentState:
+        return self.outer(spec, self.agent.init(spec, key), None)
+
+    def learn(self, state: AgentState, *_: Any) -> tuple[AgentState, Metrics]:  # type: ignore[override]
+        return state, {}
+
+
+class Stepping(Acting):
+    """Takes random actions, so that only the environment costs time."""
+
+    def noise(self, spec: Spec, key: Array) -> PyTree:
+        action = spaces.sample(spec.action, key)
+        return action if spec.agents is None else jnp.stack([action] * spec.agents)
+
+    def act(
+        self, state: AgentState, memory: PyTree, timestep: TimeStep, noise: PyTree, greedy: bool
+    ) -> tuple[Array, PyTree, PyTree]:
+        return noise, memory, ()
+
+
+class Trials:
+    """A compiled program, ready to be timed again and again."""
+
+    def __init__(self, runs: list[Run], devices: int | None, wrapper: Any = lambda x: x) -> None:
+        agents, envs = [wrapper(run.agent) for run in runs], [run.env for run in runs]
+        began = time.perf_counter()
+        self.program = Program(agents, envs, [run.seed for run in runs], devices)
+        self.standing = Standing.at_start(self.program.init())
+        self.totals = self.standing.device_totals(self.program.metric_names(self.standing.latest))
+        self.placed = self.program.place(self.standing.latest)
+        self.program.compile(self.placed, self.totals)
+        self.compile_seconds = time.perf_counter() - began
+
+    def run(self, iterations: int) -> tuple[int, float]:
+        """Trains on, and returns the valid steps and the seconds."""
+        before, began = sum(self.standing.env_steps), time.perf_counter()
+        span = (0, iterations, 2 * iterations)
+        self.placed, _ = self.program.run(self.placed, self.totals, span)
+        self.standing.latest = self.program.fetch(self.placed)
+        return sum(self.standing.env_steps) - before, time.perf_counter() - began
+
+    def calibrate(self) -> int:
+        """How many iterations take about a second."""
+        iterations = 1
+        while (seconds := self.run(iterations)[1]) < _TRIAL_SECONDS / 5:
+            iterations *= 4
+        return max(1, round(iterations * _TRIAL_SECONDS / seconds))
+
+
+def checked_runs(config: Config) -> list[Run]:
+    """The runs to time, which must fit in one program. A host environment's seeds run in turn."""
+    runs = list_runs(config)
+    runs = runs[:1] if runs[0].env.on_host else runs
+    check_wave(config, runs)
+    program = Program([runs[0].agent], [runs[0].env], [0], 1)
+    check_fits(program.footprint() * len(runs) // (config.run.devices or 1), *runs[0][3:])
+    return runs
+
+
+def measure(
+    runs: list[Run],
+    devices: int | None,
+    *,
+    steps: int | None,
+    repeats: int,
+    split: bool,
+    profile: str | None,
+) -> dict[str, Any]:
+    """The figures for one shape. `steps` is each run's length in one trial."""
+    agent, env = runs[0].agent, runs[0].env
+    whole = Trials(runs, devices)
+    whole.run(1)
+    iterations = whole.calibrate() if steps is None else iterations_for(agent, env, steps)
+    trials = [whole.run(iterations) for _ in range(repeats)]
+    speeds = [valid / seconds for valid, seconds in trials]
+    compiled, device = whole.program.compiled, jax.local_devices()[0].memory_stats()
+    buffers = compiled.memory_analysis()
+    length, count = agent.batch_shape(env.spec)
+    figures = {
+        "num_envs": count,
+        "rollout_length": length,
+        "seeds": len(runs),
+        "devices": whole.program.devices,
+        "iterations": iterations,
+        "steps_per_second": statistics.median(speeds),
+        "steps_per_second_min": min(speeds),
+        "steps_per_second_max": max(speeds),
+        "compile_seconds": whole.compile_seconds,
+        "program_bytes": buffers.argument_size_in_bytes + buffers.temp_size_in_bytes,
+        "peak_memory_bytes": device["peak_bytes_in_use"] if device else _peak_resident_bytes(),
+        "kernels": count_kernels(compiled.as_text()),
+    }
+    if profile is not None:
+        with jax.profiler.trace(profile):
+            whole.run(max(1, iterations // 20))
+    if split:
+        total = statistics.median(seconds for _, seconds in trials)
+        parts = [Trials(runs, devices, wrapper) for wrapper in (Stepping, Acting)]
+        times = [statistics.median(part.run(iterations)[1] for _ in range(3)) for part in parts]
+        stepping, acting = (min(seconds / total, 1) for seconds in (times[0], max(times)))
+        figures["split"] = {
+            "environment": stepping,
+            "acting": acting - stepping,
+            "learning": 1 - acting,
+        }
+    return figures
+
+
+def _peak_resident_bytes() -> int:
+    """The most memory that this process has held so far."""
+    with contextlib.suppress(AttributeError):
+        return psutil.Process().memory_info().peak_wset  # type: ignore[attr-defined]
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)

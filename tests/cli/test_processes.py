@@ -1,0 +1,83 @@
+"""Real processes: killed at any moment, and training together over loopback."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import time
+
+import chex
+import pytest
+
+import jaxrl
+from tests import tiny
+from tests.tiny import ENV, JAXRL, outcome
+
+PATIENCE = 300  # seconds; only a hang takes this long
+
+
+@contextlib.contextmanager
+def started(*commands, **variables):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    processes = [
+        subprocess.Popen([*JAXRL, *map(str, c)], cwd=tiny.ROOT, env=os.environ | variables, **pipes)
+        for c in commands
+    ]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
+
+
+def wait_for(folder, pattern, process):
+    deadline = time.monotonic() + PATIENCE
+    while not any(folder.glob(pattern)):
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def pair(*command):
+    """The command in two processes with two devices each."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    cluster = [*command, "--coordinator", address, "--num-processes", 2, "--process-id"]
+    flags = os.environ["XLA_FLAGS"].replace("device_count=4", "device_count=2")
+    return started([*cluster, 0], [*cluster, 1], XLA_FLAGS=flags)
+
+
+def test_kills_inside_and_between_saves_lose_nothing(tmp_path):
+    jaxrl.runs.run("ppo", ENV, tmp_path / "calm", quiet=True, **tiny.SETTINGS)
+    folder = tmp_path / "killed"
+    command = ["train", "ppo", "--env", ENV, *tiny.as_flags(), "--out", folder]
+    for moment in ("checkpoints/wave-0/20*", "checkpoints/wave-0/30"):
+        with started(command) as [process]:
+            wait_for(folder, moment, process)
+        command = ["resume", folder, "--env", ENV]
+    jaxrl.runs.resume(folder, env=ENV, quiet=True)
+    assert outcome(folder) == outcome(tmp_path / "calm")
+
+
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+def test_two_processes_train_as_four_devices_and_stop_together(tmp_path, ending):
+    settings = tiny.SETTINGS | {"minibatches": 1, "checkpoint_every": 48, "steps": 1440}
+    jaxrl.runs.run("ppo", ENV, tmp_path / "one", quiet=True, devices=4, **settings)
+    folder = tmp_path / "two"
+    with pair("train", "ppo", "--env", ENV, *tiny.as_flags(**settings), "--out", folder) as both:
+        wait_for(folder, "checkpoints/wave-0/[0-9]", both[0])
+        getattr(both[1], ending)()
+        first, second = (process.communicate(timeout=PATIENCE)[0] for process in both)
+    if ending == "kill":
+        assert both[0].returncode not in (0, 130), first
+        jaxrl.runs.resume(folder, env=ENV, devices=4, quiet=True)
+    else:
+        assert [process.returncode for process in both] == [130, 130], first + second
+        assert ("jaxrl resume" in first, "jaxrl resume" in second) == (True, False)
+        with pair("resume", folder, "--env", ENV) as both:
+            texts = [process.communicate(timeout=PATIENCE)[0] for process in both]
+        assert [process.returncode for process in both] == [0, 0], texts
+    states = (jaxrl.load(tmp_path / name, env=ENV)[1] for name in ("one", "two"))
+    chex.assert_trees_all_close(*states, atol=1e-4)
