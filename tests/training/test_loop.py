@@ -161,7 +161,7 @@ def test_one_runs_nan_is_named_and_leaves_the_other_alone(quantity, name):
 def test_losses_and_gradients_are_watched(metric, name):
     class Broken(Idle):
         def learn(self, state, *_):
-            return state, {metric: jnp.inf, "explained_variance": jnp.nan}
+            return state, {metric: jnp.array(jnp.inf), "explained_variance": jnp.array(jnp.nan)}
 
     assert FAULTS[jaxrl.train(Broken(), Clock(), KEY, 8)[1]["fault"][0]] == name
 
