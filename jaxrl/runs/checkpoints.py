@@ -1,4 +1,4 @@
-"""One wave's checkpoints: named arrays and a JSON record, written by orbax."""
+"""One wave's checkpoints: named arrays, written by orbax, and a JSON record."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxrl.errors import BadInput
+from jaxrl.runs.folder import write_whole
 from jaxrl.types import PyTree
 
 KEPT = 2  # the newest, and one to fall back on
@@ -59,14 +60,15 @@ class Checkpoints:
         return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
 
     def save(self, update: int, trees: dict[str, PyTree], record: dict[str, Any]) -> None:
-        """Saves in one step, and then prunes."""
-        arrays = {
-            name: x for name, x in named_arrays(trees).items() if x.size
-        }  # orbax needs a size
-        metadata = {"record": json.dumps(record), "checksum": _checksum(arrays, record)}
+        """Saves under another name, renames in one step, and then prunes."""
+        path, partial = self.path / str(update), self.path / f"{update}.partial"
+        # orbax rejects arrays with no entries.
+        arrays = {name: x for name, x in named_arrays(trees).items() if x.size}
         try:
-            path = self.path / str(update)
-            _checkpointer().save(path, arrays, force=True, custom_metadata=metadata)
+            _checkpointer().save(partial / "arrays", arrays, force=True)
+            write_whole(partial / "record.json", json.dumps(record))
+            write_whole(partial / "checksum", _checksum(partial))
+            partial.rename(path)
         except Exception as error:
             reason = str(error).split(" [source locations")[0][:300]
             raise OSError(f"Cannot save a checkpoint in {self.path}: {reason}") from error
@@ -96,12 +98,11 @@ class Checkpoints:
                 shutil.rmtree(entry, ignore_errors=True)
 
     def _read(self, update: int) -> Saved:
-        checkpointer, path = _checkpointer(), self.path / str(update)
-        arrays, metadata = checkpointer.restore(path), checkpointer.metadata(path).custom_metadata
-        record = json.loads(metadata["record"])
-        if metadata["checksum"] != _checksum(arrays, record):
+        path = self.path / str(update)
+        if (path / "checksum").read_text() != _checksum(path):
             raise ValueError("wrong checksum")
-        return Saved(arrays, record)
+        record = json.loads((path / "record.json").read_bytes())
+        return Saved(_checkpointer().restore(path / "arrays"), record)
 
 
 def _checkpointer() -> Any:
@@ -114,9 +115,10 @@ def _checkpointer() -> Any:
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
-def _checksum(arrays: dict[str, np.ndarray], record: dict[str, Any]) -> int:
-    """orbax notices a missing file, but not every changed byte."""
-    total = zlib.crc32(json.dumps(record, sort_keys=True).encode())
-    for name in sorted(arrays):
-        total = zlib.crc32(arrays[name].tobytes(), total)
-    return total
+def _checksum(path: Path) -> str:
+    """The CRC-32 of the files that hold data, since orbax does not notice every changed byte."""
+    total = 0
+    for pattern in ("record.json", "arrays/_METADATA", "arrays/**/*.ocdbt", "arrays/**/d/[!.]*"):
+        for file in sorted(path.glob(pattern)):
+            total = zlib.crc32(file.read_bytes(), total)
+    return f"{total:08x}"

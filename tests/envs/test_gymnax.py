@@ -110,8 +110,8 @@ def test_bad_environments_are_named(source, options, words):
 def test_pictures_follow_the_state(name):
     env = jaxrl.make_env(name, frame_stack=2)
     states = jax.device_get(
-        jax.jit(jax.vmap(env.reset, (0, None)))(jax.random.split(KEY, 6), 0.0)[0]
+        jax.jit(jax.vmap(env.reset, (0, None)))(jax.random.split(KEY, 12), 0.0)[0]
     )
-    frames = [env.render(jax.tree.map(lambda x, i=i: x[i], states)) for i in range(6)]
+    frames = [env.render(jax.tree.map(lambda x, i=i: x[i], states)) for i in range(12)]
     assert {(frame.dtype.name, frame.shape[2]) for frame in frames} == {("uint8", 3)}
     assert len({frame.tobytes() for frame in frames}) > 1

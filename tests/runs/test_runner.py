@@ -35,7 +35,7 @@ def events(folder, tag):
     return EventAccumulator(str(folder / "tensorboard" / "run-0")).Reload().Scalars(tag)
 
 
-def stop_at(update, number=signal.SIGINT):
+def stop_at(update, number=signal.SIGTERM):
     return lambda row: row["update"] == update and os.kill(os.getpid(), number)
 
 
@@ -100,7 +100,7 @@ def test_the_config_repeats_the_run(finished, tmp_path):
 
 
 def test_a_signal_saves_and_resuming_is_exact(finished, tmp_path):
-    summary = train(tmp_path, callback=stop_at(6, signal.SIGTERM))
+    summary = train(tmp_path, callback=stop_at(6, signal.SIGINT))
     assert (summary["runs"][0]["status"], rows(tmp_path)[-1]["update"]) == ("interrupted", "6")
     runs.resume(tmp_path, env=ENV, callback=stop_at(21), quiet=True)
     runs.resume(tmp_path, env=ENV, quiet=True)
