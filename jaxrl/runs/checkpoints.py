@@ -111,14 +111,15 @@ def _checkpointer() -> Any:
 
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    # OCDBT globs its own path, and so writes an unreadable checkpoint under a name with brackets.
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 def _checksum(path: Path) -> str:
     """The CRC-32 of the files that hold data, since orbax does not notice every changed byte."""
     total = 0
-    for pattern in ("record.json", "arrays/_METADATA", "arrays/**/*.ocdbt", "arrays/**/d/[!.]*"):
+    for pattern in ("record.json", "arrays/_METADATA", "arrays/*/.zarray", "arrays/*/[0-9]*"):
         for file in sorted(path.glob(pattern)):
             total = zlib.crc32(file.read_bytes(), total)
     return f"{total:08x}"

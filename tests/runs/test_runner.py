@@ -109,7 +109,7 @@ def test_a_signal_saves_and_resuming_is_exact(finished, tmp_path):
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "remove"])
 def test_a_damaged_checkpoint_falls_back_and_says_so(finished, copy, damage, capsys):
-    files = [f for f in (copy / "checkpoints" / "wave-0" / "40").rglob("*") if f.parent.name == "d"]
+    files = list(copy.glob("checkpoints/wave-0/40/arrays/latest.key/0*"))
     for file in files:
         data = file.read_bytes()
         file.write_bytes(data[::-1] if damage == "flip" else data[:10])
@@ -124,7 +124,7 @@ def test_a_damaged_checkpoint_falls_back_and_says_so(finished, copy, damage, cap
 
 
 def test_with_no_whole_checkpoint_nothing_is_overwritten(finished, copy):
-    for file in (copy / "checkpoints").rglob("manifest.ocdbt"):
+    for file in (copy / "checkpoints").rglob("record.json"):
         file.write_bytes(b"")
     with pytest.raises(ValueError, match="damaged, and there is no earlier one"):
         runs.resume(copy, env=ENV)
