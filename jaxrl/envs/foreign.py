@@ -1,12 +1,15 @@
-"""Spaces and observations of gymnax and Gymnasium, in our terms."""
+"""Spaces, observations and options of gymnax, Gymnasium and envpool, in our terms."""
 
-from collections.abc import Mapping
+import difflib
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl.errors import BadInput
+from jaxrl.settings import Setting
 from jaxrl.spaces import Box, Discrete, MultiDiscrete, Space
 
 MASK_KEY = "action_mask"
@@ -28,7 +31,8 @@ def convert_space(space: Any) -> Any:
         return Box(space.shape, bool)
     if hasattr(space, "low"):
         shape = (space.shape,) if isinstance(space.shape, int) else space.shape
-        return Box(shape, jax.dtypes.canonicalize_dtype(space.dtype), space.low, space.high)
+        with np.errstate(over="ignore"):  # a bound beyond float32 is no bound
+            return Box(shape, jax.dtypes.canonicalize_dtype(space.dtype), space.low, space.high)
     raise BadInput(
         f"The space {type(space).__name__} is not supported. "
         "Use Box, Discrete or MultiDiscrete, or a Dict or Tuple of them."
@@ -55,3 +59,44 @@ def split_mask(obs: Any) -> tuple[Any, Any]:
     if not isinstance(obs, Mapping):
         return obs, None
     return {name: part for name, part in obs.items() if name != MASK_KEY}, obs.get(MASK_KEY)
+
+
+def first_values(space: Any) -> Any:
+    """What each part of a space counts from, as a pytree. Our discrete spaces count from 0."""
+    if isinstance(parts := getattr(space, "spaces", None), Mapping):
+        return {name: first_values(part) for name, part in parts.items()}
+    if parts is not None:
+        return tuple(map(first_values, parts))
+    return getattr(space, "start", 0)
+
+
+def from_zero(obs: Any, firsts: Sequence[Any]) -> Any:
+    """Shifts observations to count from 0, given the leaves of their space's `first_values`."""
+    arrays, structure = jax.tree.flatten(obs)
+    pairs = zip(arrays, firsts, strict=True)
+    return jax.tree.unflatten(structure, [x - first if np.any(first) else x for x, first in pairs])
+
+
+def find_id(library: str, name: str, ids: Collection[str], listing: str) -> str:
+    """`name` if it is among `ids`, or else its latest version. `listing` is code that shows all."""
+    if name in ids:
+        return name
+    if versions := [each for each in ids if re.fullmatch(rf"{re.escape(name)}-v\d+", each)]:
+        return max(versions, key=lambda each: int(each.rpartition("-v")[2]))
+    by_lowercase = {each.lower(): each for each in ids}
+    nearest = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0.4)
+    advice = f"Did you mean {by_lowercase[nearest[0]]!r}? " if nearest else ""
+    raise BadInput(f"Unknown {library} environment {name!r}. {advice}{listing} has them all.")
+
+
+def plain_settings(defaults: dict[str, Any], bounds: dict[str, float]) -> dict[str, Setting]:
+    """A setting for each default that is a number, a truth value or text."""
+    defaults = {
+        name: np.zeros((), x.dtype).item() if getattr(x, "shape", None) == () else x
+        for name, x in defaults.items()
+    }
+    return {
+        name: Setting(name, type(default), default, bounds)
+        for name, default in defaults.items()
+        if type(default) in (bool, int, float, str)
+    }

@@ -1,4 +1,4 @@
-"""gymnax environments as jaxrl environments."""
+"""gymnax environments, and those in its older five-value style, as jaxrl environments."""
 
 import dataclasses
 import functools
@@ -10,18 +10,19 @@ import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gymnax.environments.environment import Environment
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl import spaces
 from jaxrl.envs.drawing import draw_gymnax
-from jaxrl.envs.foreign import convert_action_space, convert_space, split_mask
+from jaxrl.envs.foreign import convert_action_space, convert_space, plain_settings, split_mask
 from jaxrl.errors import BadInput
 from jaxrl.settings import Setting, opaque, parse_values
 from jaxrl.types import Env, PyTree, Spec, TimeStep
 
 NEEDS_DOWNLOAD = "MNISTBandit-bsuite"
+# What gymnax and Craftax call the clock in a state, and its limit in the parameters.
+_CLOCKS = {"time": "max_steps_in_episode", "timestep": "max_timesteps"}
 
 
 class GymnaxEnv(Env):
@@ -102,30 +103,18 @@ def _construct(name: str, **arguments: Any) -> Any:
 
 def _arguments(constructor: Callable[..., Any]) -> dict[str, Setting]:
     parameters = inspect.signature(constructor).parameters.values()
-    return _plain_settings({p.name: p.default for p in parameters}, {"low": 0})
+    return plain_settings({p.name: p.default for p in parameters}, {"low": 0})
 
 
 def _parameters(params: Any) -> dict[str, Setting]:
     fields = dataclasses.fields(params) if dataclasses.is_dataclass(params) else ()
-    known = _plain_settings({field.name: getattr(params, field.name) for field in fields}, {})
+    known = plain_settings({field.name: getattr(params, field.name) for field in fields}, {})
     for field in fields:
         if field.name in known and field.type in (float, "float"):
             known[field.name] = Setting(field.name, float)
     if "max_steps_in_episode" in known:
         known["max_steps_in_episode"] = Setting("max_steps_in_episode", int, metadata={"low": 1})
     return known
-
-
-def _plain_settings(defaults: dict[str, Any], bounds: dict[str, float]) -> dict[str, Setting]:
-    defaults = {
-        name: np.zeros((), x.dtype).item() if getattr(x, "shape", None) == () else x
-        for name, x in defaults.items()
-    }
-    return {
-        name: Setting(name, type(default), default, bounds)
-        for name, default in defaults.items()
-        if type(default) in (bool, int, float, str)
-    }
 
 
 def _parse_options(known: dict[str, Setting], options: dict[str, Any]) -> dict[str, Any]:
@@ -139,17 +128,42 @@ def _is_bundled(env: Any) -> bool:
 
 
 def _has_plain_step(env: Any) -> bool:
-    """Whether `step` adds only the reset to `step_env`, so that the reset can be skipped."""
-    step, reset = (getattr(type(env), name, None) for name in ("step", "reset"))
-    return _is_bundled(env) or (step is Environment.step and reset is Environment.reset)
+    """Whether `step` adds only the reset to `step_env`, so that the reset can be skipped.
+
+    That is so when `step` and `reset` come from a base class that leaves `step_env` to others.
+    """
+    bases = [cls for cls in type(env).__mro__ if {"step", "reset"} & set(vars(cls))]
+    if not bases or not {"step", "reset", "step_env", "reset_env"} <= set(vars(bases[0])):
+        return _is_bundled(env)
+    return type(env).step_env is not vars(bases[0])["step_env"]
+
+
+def _is_out_of_time(state: Any, params: Any) -> Array:
+    for clock, limit in _CLOCKS.items():
+        if hasattr(state, clock) and hasattr(params, limit):
+            return getattr(state, clock) >= getattr(params, limit)
+    return jnp.array(False)
 
 
 def _transition(env: Any, key: Array, state: Any, action: Array, params: Any) -> tuple[Any, ...]:
     """gymnax's six values, but with the true next observation at an episode's end."""
     if _has_plain_step(env):
-        obs, state, reward, terminated, info = env.step_env(key, state, action, params)
-        return obs, state, reward, terminated, env.is_truncated(state, params), info
-    obs, state, reward, terminated, truncated, info = env.step(key, state, action, params)
+        obs, state, reward, done, info = env.step_env(key, state, action, params)
+        if hasattr(env, "is_truncated"):
+            return obs, state, reward, done, env.is_truncated(state, params), info
+        # The older style has one flag for both kinds of ending, and only the clock tells which.
+        truncated = jnp.logical_and(done, _is_out_of_time(state, params))
+        return obs, state, reward, jnp.logical_and(done, ~truncated), truncated, info
+    values = env.step(key, state, action, params)
+    if len(values) not in (5, 6):
+        raise BadInput(
+            f"step returns {len(values)} values. It must return obs, state, reward, terminated, "
+            "truncated, info; or obs, state, reward, done, info."
+        )
+    # With five values the final observation may be lost, so no ending can be bootstrapped.
+    obs, state, reward, terminated, truncated, info = (
+        values if len(values) == 6 else (*values[:4], False, values[4])
+    )
     if "final_observation" in info:
         final = info["final_observation"]
         obs = jax.tree.map(

@@ -1,13 +1,16 @@
 """`make_env`: from a name, a factory or another library's environment to one of ours."""
 
 import dataclasses
+import functools
 import importlib
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from jaxrl.envs.envpool_adapter import envpool_aliases, make_envpool
 from jaxrl.envs.tasks import TASKS
 from jaxrl.envs.wrappers import Wrapping
 from jaxrl.errors import BadInput, unknown
@@ -22,11 +25,12 @@ def make_env(source: Any, /, **options: Any) -> Env:
     """Makes an environment.
 
     Args:
-        source: A name from `jaxrl list`, "my_module:factory", a factory itself, or what a factory
-            returns: a gymnax environment, an (env, params) pair, or a `jaxrl.types.Env`.
-        options: Those of `Wrapping`, such as `frame_stack`, and the environment's own: a gymnax
-            environment's parameters and constructor arguments, or a factory's arguments. Float
-            options may be traced.
+        source: A name from `jaxrl list`, "envpool:ID", "gymnasium:ID", "my_module:factory", a
+            factory itself, or what a factory returns: a gymnax environment, an (env, params) pair,
+            or a `jaxrl.types.Env`. A factory may also return a Gymnasium environment.
+        options: Those of `Wrapping`, such as `frame_stack`, and the environment's own: its
+            parameters and constructor arguments, or a factory's arguments. Float options of a JAX
+            environment may be traced.
     """
     options = {name.replace("-", "_"): value for name, value in options.items()}
     names = [field.name for field in dataclasses.fields(Wrapping)]  # type: ignore[arg-type]
@@ -47,17 +51,27 @@ def env_names() -> list[str]:
 
 def aliases(name: str) -> list[str]:
     """The names by which presets may refer to an environment, its own first."""
-    return [name]
+    library, _, task = name.partition(":")
+    return [name, *envpool_aliases(task)] if library == "envpool" else [name]
 
 
 def names_code(name: str) -> bool:
     """Whether making this environment imports a module that the name chooses."""
-    return ":" in name
+    library, colon, task = name.partition(":")
+    if library == "gymnasium":
+        return ":" in task  # Gymnasium's own "module:ID"
+    return bool(colon) and library != "envpool"
 
 
 def _named(name: str, options: dict[str, Any]) -> Env:
     if name in TASKS:
         return _configured(TASKS[name], options)
+    if name.startswith("envpool:"):
+        return make_envpool(name.removeprefix("envpool:"), options)
+    if name.startswith("gymnasium:"):
+        from jaxrl.envs.gymnasium_adapter import make_gymnasium
+
+        return make_gymnasium(name.removeprefix("gymnasium:"), options)
     if ":" in name:
         return _adapted(_import_factory(name), options)
     # gymnax takes seconds to import, so it waits until it is needed.
@@ -71,15 +85,23 @@ def _named(name: str, options: dict[str, Any]) -> Env:
 
 
 def _adapted(source: Any, options: dict[str, Any]) -> Env:
+    factory = None
     if isinstance(source, type) or (callable(source) and not hasattr(source, "step")):
-        source, options = _call_factory(source, options)
+        factory, options = _bound(source, options)
+        source = factory()
     if isinstance(source, Env):
         return _configured(source, options)
+    gymnasium = sys.modules.get("gymnasium")
+    if gymnasium and isinstance(source, gymnasium.Env | gymnasium.vector.VectorEnv):
+        from jaxrl.envs.gymnasium_adapter import from_gymnasium
+
+        parse_values({}, options, "environment option")
+        return from_gymnasium(source, factory)
     env, params = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
     if not all(hasattr(env, name) for name in ("reset", "step", "default_params")):
         raise BadInput(
             f"{type(source).__name__} is not an environment. A factory must return a gymnax "
-            "environment, an (env, params) pair, or a jaxrl.types.Env."
+            "or Gymnasium environment, an (env, params) pair, or a jaxrl.types.Env."
         )
     from jaxrl.envs.gymnax_adapter import from_gymnax
 
@@ -101,8 +123,8 @@ def _import_factory(name: str) -> Callable[..., Any]:
     return getattr(module, attribute)
 
 
-def _call_factory(factory: Callable[..., Any], options: dict[str, Any]) -> tuple[Any, Any]:
-    """Gives the factory the options that it takes, and returns its result and the others."""
+def _bound(factory: Callable[..., Any], options: dict[str, Any]) -> tuple[Any, Any]:
+    """The factory with the options that it takes filled in, and the other options."""
     signature = inspect.signature(factory)
     takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
     taken = {k: v for k, v in options.items() if takes_any or k in signature.parameters}
@@ -110,7 +132,7 @@ def _call_factory(factory: Callable[..., Any], options: dict[str, Any]) -> tuple
         signature.bind(**taken)
     except TypeError as error:
         raise BadInput(f"The factory is {error}. Pass it as an environment option.") from None
-    return factory(**taken), {k: v for k, v in options.items() if k not in taken}
+    return functools.partial(factory, **taken), {k: v for k, v in options.items() if k not in taken}
 
 
 def _configured(settings: Any, options: dict[str, Any]) -> Any:

@@ -32,7 +32,7 @@ def record(
         raise BadInput(f"A video is written as a GIF, so end {out} in .gif.")
     check_playable(state.agent, env, 1)
     games = begin(agent, env, key, 1, None if env.on_host else state.actors.env_state)
-    step = jax.jit(proceed, static_argnums=5)
+    step = proceed if env.on_host else jax.jit(proceed, static_argnums=5)
     frames, extras = [], None
     while True:
         shown = jax.tree.map(lambda x: np.asarray(x)[0], (games.play[0], extras))

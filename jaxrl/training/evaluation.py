@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl.errors import BadInput
@@ -13,7 +14,7 @@ from jaxrl.training import batching, keys
 from jaxrl.training.checks import device_memory
 from jaxrl.training.keys import Use
 from jaxrl.training.rollout import act, empty_memories, noise, size_in_bytes, tally
-from jaxrl.types import Agent, AgentState, Env, PyTree, TrainState
+from jaxrl.types import Agent, AgentState, Env, PyTree, TimeStep, TrainState
 
 EPISODES = Setting("episodes", int, metadata={"low": 1, "high": 1_000_000})
 MAX_LENGTH = 100_000
@@ -39,7 +40,9 @@ def evaluate(
     greedy: bool = False,
     max_length: int = MAX_LENGTH,
 ) -> dict[str, Array]:
-    """Plays fresh episodes, and changes nothing in `state`. It can be jitted and vmapped.
+    """Plays fresh episodes, and changes nothing in `state`.
+
+    It can be jitted and vmapped, unless the environment runs on the host.
 
     Args:
         greedy: Take the most likely action instead of sampling.
@@ -51,8 +54,15 @@ def evaluate(
     episodes = EPISODES.parse(episodes)
     check_playable(state.agent, env, episodes)
     if env.on_host:
+        # A loop in Python keeps the pool out of compiled code: nothing compiles again for the
+        # next evaluation's pool, and no cache keeps this one alive.
         games = begin(agent, env, key, episodes, None)
-        return _finish(agent, state.agent, env, games, key, greedy, max_length)
+        agent, weights = jax.device_put((agent, state.agent.replace(per_env=None)))
+        for _ in range(max_length):
+            games = proceed(agent, weights, env, games, key, greedy)[0]
+            if np.asarray(games.over).all():
+                break
+        return games.figures
     kept = batching.persistent(state.actors.env_state)
     return _evaluate(agent, state.agent, env, kept, key, episodes, greedy, max_length)
 
@@ -87,26 +97,38 @@ def proceed(
     agent: Agent, state: AgentState, env: Env, games: Games, key: Array, greedy: bool
 ) -> tuple[Games, Array, PyTree]:
     """One step of every episode. Also returns the actions and extras, for a video."""
-    key = jax.random.fold_in(keys.branch(keys.from_user(key), Use.STEP), games.time)
-    indices, timestep = jnp.arange(len(games.over)), games.play[1]
-    drawn = noise(agent, env, keys.per_env(key, Use.ACT, indices))
-    action, memory, extras = act(agent, state, games.memory, timestep, drawn, greedy)
-    step_keys = keys.per_env(key, Use.STEP, indices)
+    (_, before), memory, figures, over, time = games
+    action, memory, extras, step_keys = _decide(
+        agent, state, env, memory, before, key, time, greedy
+    )
     play = batching.step(env, games.play, action, step_keys, 1.0)
-    figures, ended = tally(games.figures, ~timestep.last, play[1])
-    figures = jax.tree.map(lambda old, new: jnp.where(games.over, old, new), games.figures, figures)
-    return Games(play, memory, figures, games.over | ended, games.time + 1), action, extras
+    return Games(play, memory, *_count(figures, over, time, before, play[1])), action, extras
 
 
-@functools.partial(jax.jit, static_argnums=5)
-def _finish(
-    agent: Agent, state: AgentState, env: Env, games: Games, key: Array, greedy: bool, limit: int
-) -> dict[str, Array]:
-    return jax.lax.while_loop(
-        lambda games: ~games.over.all() & (games.time < limit),
-        lambda games: proceed(agent, state, env, games, key, greedy)[0],
-        games,
-    ).figures
+@functools.partial(jax.jit, static_argnums=7)
+def _decide(
+    agent: Agent,
+    state: AgentState,
+    env: Env,
+    memory: PyTree,
+    timestep: TimeStep,
+    key: Array,
+    time: Array,
+    greedy: bool,
+) -> tuple[Array, PyTree, PyTree, Array]:
+    key = jax.random.fold_in(keys.branch(keys.from_user(key), Use.STEP), time)
+    indices = jnp.arange(len(timestep.last))
+    drawn = noise(agent, env, keys.per_env(key, Use.ACT, indices))
+    return *act(agent, state, memory, timestep, drawn, greedy), keys.per_env(key, Use.STEP, indices)
+
+
+@jax.jit
+def _count(
+    figures: dict[str, Array], over: Array, time: Array, before: TimeStep, after: TimeStep
+) -> tuple[dict[str, Array], Array, Array]:
+    added, ended = tally(figures, ~before.last, after)
+    figures = jax.tree.map(lambda old, new: jnp.where(over, old, new), figures, added)
+    return figures, over | ended, time + 1
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6))
@@ -120,4 +142,8 @@ def _evaluate(
     greedy: bool,
     limit: int,
 ) -> dict[str, Array]:
-    return _finish(agent, state, env, begin(agent, env, key, episodes, kept), key, greedy, limit)
+    return jax.lax.while_loop(
+        lambda games: ~games.over.all() & (games.time < limit),
+        lambda games: proceed(agent, state, env, games, key, greedy)[0],
+        begin(agent, env, key, episodes, kept),
+    ).figures

@@ -1,0 +1,94 @@
+"""Environments in gymnax's older style, which Craftax keeps."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import struct
+from gymnax.environments import spaces
+
+import jaxrl
+from jaxrl.errors import BadInput
+
+KEY = jax.random.key(0)
+
+
+class State(struct.PyTreeNode):
+    timestep: int
+
+
+class Params(struct.PyTreeNode):
+    max_timesteps: int = 2
+
+
+class Base:
+    default_params = Params()
+
+    def reset(self, key, params):
+        return self.reset_env(key, params)
+
+    def step(self, key, state, action, params):
+        *stepped, reward, done, info = self.step_env(key, state, action, params)
+        fresh = list(self.reset_env(key, params))
+        return *jax.tree.map(lambda x, y: jnp.where(done, x, y), fresh, stepped), reward, done, info
+
+    def reset_env(self, key, params):
+        raise NotImplementedError
+
+    def step_env(self, key, state, action, params):
+        raise NotImplementedError
+
+
+class Clock(Base):
+    """Observes the time. Action 1 ends the episode."""
+
+    def reset_env(self, key, params):
+        return jnp.zeros(1), State(0)
+
+    def step_env(self, key, state, action, params):
+        time = state.timestep + 1
+        done = (action == 1) | (time >= params.max_timesteps)
+        return jnp.full(1, time, jnp.float32), State(time), 1, done, {}
+
+    def action_space(self, params):
+        return spaces.Discrete(2)
+
+    def observation_space(self, params):
+        return spaces.Box(0, 9, (1,))
+
+
+class Doubled:
+    """A wrapper that forwards unknown attributes, `step_env` among them."""
+
+    def __getattr__(self, name):
+        return getattr(Clock(), name)
+
+    def step(self, key, state, action, params):
+        obs, state, reward, done, info = Clock().step(key, state, action, params)
+        return obs, state, 2 * reward, done, info
+
+
+def last_row(env, actions):
+    state, row = env.reset(KEY, 0.0)
+    for action in actions:
+        assert not row.last
+        state, row = env.step(state, jnp.int32(action), KEY, 0.0)
+    return float(row.obs[0]), float(row.reward), bool(row.last), bool(row.terminated)
+
+
+def test_the_clock_tells_a_time_limit_from_an_ending_and_the_final_observation_is_kept():
+    env = jaxrl.make_env(Clock, max_timesteps=3)
+    assert last_row(env, [0, 0, 0]) == (3, 1, True, False)
+    assert last_row(env, [0, 1]) == (2, 1, True, True)
+
+
+def test_a_wrappers_step_is_not_skipped_and_a_lost_final_observation_is_not_bootstrapped():
+    assert last_row(jaxrl.make_env(Doubled), [0, 0])[1:] == (2, True, True)
+
+
+def test_another_number_of_values_is_named():
+    class Short(Clock):
+        def step(self, *arguments):
+            return super().step(*arguments)[:4]
+
+    with pytest.raises(BadInput, match="step returns 4 values"):
+        jaxrl.make_env(Short)
