@@ -19,6 +19,14 @@ from jaxrl.types import Env
 
 # Tasks whose time limit is part of the game.
 _TERMINAL_LIMITS = ("Freeway-MinAtar",)
+# Tasks that gymnax, envpool and Gymnasium all have, so that one preset serves the three.
+_CLASSIC_CONTROL = (
+    "Acrobot-v1",
+    "CartPole-v1",
+    "MountainCar-v0",
+    "MountainCarContinuous-v0",
+    "Pendulum-v1",
+)
 
 
 def make_env(source: Any, /, **options: Any) -> Env:
@@ -52,7 +60,10 @@ def env_names() -> list[str]:
 def aliases(name: str) -> list[str]:
     """The names by which presets may refer to an environment, its own first."""
     library, _, task = name.partition(":")
-    return [name, *envpool_aliases(task)] if library == "envpool" else [name]
+    names = [name, *envpool_aliases(task)] if library == "envpool" else [name]
+    if library in ("envpool", "gymnasium"):
+        names += [same for same in _CLASSIC_CONTROL if task in (same, same.partition("-")[0])]
+    return names
 
 
 def names_code(name: str) -> bool:

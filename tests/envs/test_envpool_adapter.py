@@ -168,6 +168,7 @@ def test_pong_trains_resumes_and_records(tmp_path):
         ("a2c", "Pong", "optimizer", "rmsprop"),
         ("ppo", "HalfCheetah-v4", "normalize_observations", True),
         ("ppo", "LunarLander", "gamma", 0.999),
+        ("ppo", "Pendulum-v1", "normalize_rewards", True),
     ],
 )
 def test_presets_reach_their_family_and_suit_it(agent, task, setting, value):
