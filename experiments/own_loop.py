@@ -40,7 +40,14 @@ def update(carry: tuple, key: jax.Array) -> tuple:
         (obs, state), keys = play, jax.random.split(key, ENVS + 1)
         actions = jax.random.categorical(keys[0], obs @ params["policy"])
         *play, rewards, terminated, truncated, info = jax.vmap(env.step)(keys[1:], state, actions)
-        return tuple(play), (obs, actions, rewards, info["final_observation"], terminated, truncated)
+        return tuple(play), (
+            obs,
+            actions,
+            rewards,
+            info["final_observation"],
+            terminated,
+            truncated,
+        )
 
     play, window = jax.lax.scan(step, play, jax.random.split(key, STEPS))
     updates, optimizer_state = optimizer.update(jax.grad(loss)(params, window), optimizer_state)

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxrl import agents, distributions, envs, losses, runs, spaces, types
     from jaxrl.envs import make_env
+    from jaxrl.envs.check import check_env
     from jaxrl.runs import load
     from jaxrl.training import evaluate, init, iterate, train
 
 __version__ = "0.1.0"
 __all__ = [
     "agents",
+    "check_env",
     "distributions",
     "envs",
     "evaluate",
@@ -30,6 +32,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "check_env": "envs.check",
     "evaluate": "training",
     "init": "training",
     "iterate": "training",

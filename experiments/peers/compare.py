@@ -45,7 +45,10 @@ def contestants(home: Path, gpu: bool) -> dict[str, Contestant]:
         "rejax": ([rejax, str(HERE / "run_rejax.py")], {}),
         "jaxrl.train": (ours, {}),
         "jaxrl CLI": (ours, {"JAXRL_DEVICES": "1"}),
-        "jaxrl CLI, a device per core": (ours, {"JAXRL_DEVICES": cores, "JAX_NUM_CPU_DEVICES": cores}),
+        "jaxrl CLI, a device per core": (
+            ours,
+            {"JAXRL_DEVICES": cores, "JAX_NUM_CPU_DEVICES": cores},
+        ),
         "Stable-Baselines3": ([sb3, str(HERE / "run_sb3.py")], {}),
     }
     if gpu:
@@ -87,7 +90,9 @@ def race(field: dict[str, Contestant], workload: Workload, repeats: int) -> list
             "steps_per_second": round(statistics.median(speeds[name])),
             "lowest": round(min(speeds[name])),
             "highest": round(max(speeds[name])),
-            "times_rejax": round(statistics.median(speeds[name]) / statistics.median(speeds["rejax"]), 2),
+            "times_rejax": round(
+                statistics.median(speeds[name]) / statistics.median(speeds["rejax"]), 2
+            ),
             "compile_seconds": round(compiled[name], 1),
             "final_return": round(trials[name][-1]["score"], 1),
         }

@@ -40,7 +40,9 @@ def prepare(workload: Workload) -> Trial:
         state, _ = jax.block_until_ready(program(keys))
 
         def score() -> float:
-            return float(mean_return(algorithm, jax.tree.map(lambda x: x[0], state) if many else state))
+            return float(
+                mean_return(algorithm, jax.tree.map(lambda x: x[0], state) if many else state)
+            )
 
         return workload.steps * workload.seeds, score
 

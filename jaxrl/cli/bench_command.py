@@ -24,7 +24,9 @@ _LISTS = {
 }
 _OWN = {
     **{n: Setting(n, tuple[int, ...], (), {"doc": doc, "low": 1}) for n, doc in _LISTS.items()},
-    "steps": Setting("steps", int, None, {"doc": "Steps in a trial; none runs a second.", "low": 1}),
+    "steps": Setting(
+        "steps", int, None, {"doc": "Steps in a trial; none runs a second.", "low": 1}
+    ),
     "repeats": Setting("repeats", int, 5, {"doc": "Timed trials.", "low": 1}),
     "split": Setting("split", bool, True, {"doc": "Time environment, acting and learning apart."}),
 }
@@ -102,7 +104,9 @@ def _draw(results: list[dict[str, Any]], out: Path) -> None:
     for value in sorted({r[lines] for r in results}):
         line = sorted((r for r in results if r[lines] == value), key=lambda r: r[across])
         sizes = [r[across] for r in line]
-        middle, low, high = ([r[f"steps_per_second{s}"] for r in line] for s in ("", "_min", "_max"))
+        middle, low, high = (
+            [r[f"steps_per_second{s}"] for r in line] for s in ("", "_min", "_max")
+        )
         axes.plot(sizes, middle, marker="o", label=f"{lines} = {value}")
         axes.fill_between(sizes, low, high, alpha=0.2, linewidth=0)
     ticks = sorted({r[across] for r in results})

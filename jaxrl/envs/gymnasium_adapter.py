@@ -61,7 +61,7 @@ class GymnasiumPool(Pool):
         if env.render_mode != "rgb_array":
             raise BadInput(
                 f"{type(env.unwrapped).__name__} cannot be drawn. "
-                'It must support render_mode="rgb_array", and a factory must make it so.'
+                'Make it with render_mode="rgb_array".'
             )
         try:
             return np.asarray(env.render(), np.uint8)
@@ -104,7 +104,7 @@ def make_gymnasium(name: str, options: dict[str, Any]) -> GymnasiumEnv:
         creator = load_env_creator(creator) if isinstance(creator, str) else creator
         arguments = _arguments(creator, options)
         if "rgb_array" in getattr(creator, "metadata", {}).get("render_modes", ()):
-            arguments["render_mode"] = "rgb_array"
+            arguments.setdefault("render_mode", "rgb_array")
         factory = functools.partial(gymnasium.make, registered, **arguments)
         sample = factory()
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
@@ -127,8 +127,6 @@ def _arguments(creator: Any, options: dict[str, Any]) -> dict[str, Any]:
     takes_any = len(defaults) < len(parameters)
     typed = {**plain_settings(defaults, {}), _TIME_LIMIT.name: _TIME_LIMIT}
     for name in options:
-        if name in ("id", "render_mode"):
-            raise BadInput(f"jaxrl sets {name} itself. To choose it, pass my_module:factory.")
-        if name not in {**defaults, **typed} and not takes_any:
+        if name not in {**defaults, **typed} and (name == "id" or not takes_any):
             raise unknown("environment option", name, {**defaults, **typed})
     return {name: typed[name].parse(x) if name in typed else x for name, x in options.items()}

@@ -141,11 +141,14 @@ class FrameStack(StatefulWrapper):
 
     def step(self, state: PyTree, action: Array, key: Array, progress: ArrayLike) -> Play:
         inner, timestep = self.env.step(state[0], action, key, progress)
-        obs = jax.tree.map(
-            lambda old, new: jnp.concatenate([old[..., new.shape[-1] :], new], -1),
-            state[1],
-            self._frame(timestep),
-        )
+
+        def push(old: Array, new: Array) -> Array:
+            joined = jnp.concatenate([old[..., new.shape[-1] :], new], -1)
+            if not self.on_host:
+                return joined
+            return jnp.where(timestep.first, jnp.tile(new, self.frames).T, joined.T).T
+
+        obs = jax.tree.map(push, state[1], self._frame(timestep))
         return (inner, obs), timestep.replace(obs=obs)
 
     def _frame(self, timestep: TimeStep) -> PyTree:
@@ -229,13 +232,13 @@ class Wrapping(Settings):
             env = RandomStarts(env, self.random_starts)
         if self.time_limit is not None:
             env = TimeLimit(env, self.time_limit)
-        if self.frame_stack > 1:
-            env = FrameStack(env, self.frame_stack)
         if env.on_host and env is not given:
             raise BadInput(
                 f"{type(env).__name__} works only on JAX environments. "
                 "Use the host environment's own option for it."
             )
+        if self.frame_stack > 1:
+            env = FrameStack(env, self.frame_stack)
         if self.terminal_limit:
             env = TerminalLimit(env)
         if any(x is not None for x in (self.reward_scale, self.reward_clip, self.reward_transform)):

@@ -1,6 +1,7 @@
 """One wave's checkpoints: named arrays, written by orbax, and a JSON record."""
 
 import json
+import logging
 import shutil
 import zlib
 from collections.abc import Callable
@@ -112,8 +113,14 @@ def _checkpointer() -> Any:
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
     # OCDBT globs its own path, and so writes an unreadable checkpoint under a name with brackets.
+    logging.getLogger("absl").addFilter(_is_not_about_ocdbt)
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _is_not_about_ocdbt(record: logging.LogRecord) -> bool:
+    """With OCDBT off, orbax warns at every save that it found no such files."""
+    return "Skipping merge of OCDBT" not in str(record.msg)
 
 
 def _checksum(path: Path) -> str:

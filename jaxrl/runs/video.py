@@ -36,7 +36,8 @@ def record(
     frames, extras = [], None
     while True:
         shown = jax.tree.map(lambda x: np.asarray(x)[0], (games.play[0], extras))
-        frames.append(Image.fromarray(env.render(*shown)))
+        # Reduced to a GIF's 256 colours at once, frames take a quarter of the memory.
+        frames.append(Image.fromarray(env.render(*shown)).quantize())
         if games.over[0] or len(frames) > max_length:
             break
         games, _, extras = step(agent, state.agent, env, games, key, greedy)

@@ -60,6 +60,7 @@ class Wave:
                 self._enter(index)
             if index == standing.stage:
                 reached_end = self._train_stage(stage, program)
+                program.close()
                 self._save()
                 if not reached_end or not standing.healthy.any():
                     return reached_end

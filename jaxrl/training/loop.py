@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxrl.callbacks import surfaced
 from jaxrl.training import batching, keys
 from jaxrl.training.keys import Use
 from jaxrl.training.rollout import rollout
@@ -35,7 +36,8 @@ def iterate(
         with their means "episode_return" and "episode_length" (NaN if none did); "env_steps", the
         valid transitions so far; and "fault", an index into `jaxrl.training.FAULTS`.
     """
-    return advance(agent, env, state, jnp.asarray(progress, jnp.float32), axis_name)[:2]
+    arguments = agent, env, state, jnp.asarray(progress, jnp.float32), axis_name
+    return (surfaced(advance, *arguments) if env.on_host else advance(*arguments))[:2]
 
 
 @functools.partial(jax.jit, static_argnums=4)

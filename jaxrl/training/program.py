@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxrl.callbacks import surfaced
 from jaxrl.errors import BadInput
 from jaxrl.training.checks import check_fits, footprint
 from jaxrl.training.chunk import Totals, metric_names, run_chunk
@@ -147,7 +148,13 @@ class Program:
         if self.devices > 1:
             program = jax.pmap(on_device, AXIS, donate_argnums=0, devices=self._device_list())
         arguments = self._arguments(totals, (0, 0, 1))
-        self.compiled = program.lower(placed, *arguments).compile(compiler_options())
+        if jax.process_count() > 1:
+            # Compiled ahead of time, a pmap would ask for the arrays of all processes. So it
+            # is compiled by a call that runs no iteration.
+            jax.block_until_ready(program(jax.tree.map(np.array, placed), *arguments))
+            self.compiled = program
+        else:
+            self.compiled = program.lower(placed, *arguments).compile(compiler_options())
         self.compile_seconds += time.perf_counter() - began
 
     def run(
@@ -155,7 +162,8 @@ class Program:
     ) -> tuple[TrainState, Totals]:
         """Runs iterations span[0] to span[1] of span[2]. It uses up `placed`."""
         self.compile(placed, totals)
-        placed, totals, self._window = self.compiled(placed, *self._arguments(totals, span))
+        arguments = self._arguments(totals, span)
+        placed, totals, self._window = surfaced(self.compiled, placed, *arguments)
         return placed, self._gather(totals)
 
     def window(self, run: int, state: TrainState, progress: float) -> Trajectory:
@@ -178,6 +186,13 @@ class Program:
             self._evaluators[episodes, greedy] = program if self.on_host else jax.jit(program)
         arguments = self.agents, self.envs, self.keys, state
         return jax.device_get(self._evaluators[episodes, greedy](*arguments))
+
+    def close(self) -> None:
+        """Frees a host environment's pool, once training on it is over."""
+        for node in jax.tree.leaves(self._actors, is_leaf=lambda node: hasattr(node, "close")):
+            if hasattr(node, "close"):
+                self.compiled = self._actors = None
+                node.close()
 
     def _host_actors(self, state: TrainState) -> Actors:
         """This process's share of the environments, started once."""

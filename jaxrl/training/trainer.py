@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.callbacks import surfaced
 from jaxrl.errors import BadInput
 from jaxrl.settings import Setting
 from jaxrl.training import keys
@@ -103,6 +104,8 @@ def _run(agent: Agent, env: Env, state: TrainState, iterations: int) -> tuple[Tr
     """Only an outermost jit may set compiler options, so inside a user's there are none."""
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((agent, env, state))):
         return _scan(agent, env, state, iterations)
+    if env.on_host:
+        return surfaced(_compiled_scan(), agent, env, state, iterations)
     return _compiled_scan()(agent, env, state, iterations)
 
 

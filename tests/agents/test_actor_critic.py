@@ -43,7 +43,10 @@ def test_the_critic_finds_the_true_values(agent, terminal):
 @pytest.mark.parametrize(
     ("agent", "env"),
     [
-        (A2C(**SMALL | {"learning_rate": 2e-3}, memory="lstm", shared_network=True), Quiz(MultiDiscrete((2, 3)), True)),
+        (
+            A2C(**SMALL | {"learning_rate": 2e-3}, memory="lstm", shared_network=True),
+            Quiz(MultiDiscrete((2, 3)), True),
+        ),
         (A2C(**SMALL, deviation="state", module=Own()), Quiz(Box((2, 1), low=0, high=1))),
         (PPO(**SMALL, memory="gru", precision="bfloat16", torso="mlp"), Quiz(Discrete(3), True)),
         (

@@ -50,7 +50,9 @@ def test_list_and_help_show_what_there_is(jaxrl):
     assert "MNISTBandit" not in text
     status, text = jaxrl("train", "ppo", "--help")
     assert status == 0
-    assert all(word in text for word in ("--gae-lambda", "The discount.", "--frame-stack", "--sweep"))
+    assert all(
+        word in text for word in ("--gae-lambda", "The discount.", "--frame-stack", "--sweep")
+    )
 
 
 def test_ppo_solves_cartpole_with_its_preset(jaxrl, tmp_path):
@@ -113,7 +115,9 @@ def test_bad_input_exits_2_and_leaves_nothing(jaxrl, tmp_path, arguments, words)
 def test_an_interrupted_run_prints_a_command_that_resumes(jaxrl, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Logs, "sync", lambda self: os.kill(os.getpid(), signal.SIGINT))
-        status, text = jaxrl("train", "ppo", "--env", tiny.ENV, *tiny.as_flags(), "--out", "[my] $run")
+        status, text = jaxrl(
+            "train", "ppo", "--env", tiny.ENV, *tiny.as_flags(), "--out", "[my] $run"
+        )
     assert status == 130
     status, text = jaxrl(*shlex.split(text.splitlines()[-1])[1:])
     assert status == 0

@@ -7,7 +7,6 @@ import subprocess
 import time
 
 import chex
-import pytest
 
 import jaxrl
 from tests import tiny
@@ -61,23 +60,24 @@ def test_kills_inside_and_between_saves_lose_nothing(tmp_path):
     assert outcome(folder) == outcome(tmp_path / "calm")
 
 
-@pytest.mark.parametrize("ending", ["terminate", "kill"])
-def test_two_processes_train_as_four_devices_and_stop_together(tmp_path, ending):
-    settings = tiny.SETTINGS | {"minibatches": 1, "checkpoint_every": 48, "steps": 1440}
+def test_two_processes_train_as_four_devices_and_end_together(tmp_path):
+    settings = tiny.SETTINGS | {"minibatches": 1, "checkpoint_every": 24, "steps": 480}
     jaxrl.runs.run("ppo", ENV, tmp_path / "one", quiet=True, devices=4, **settings)
     folder = tmp_path / "two"
-    with pair("train", "ppo", "--env", ENV, *tiny.as_flags(**settings), "--out", folder) as both:
-        wait_for(folder, "checkpoints/wave-0/[0-9]", both[0])
-        getattr(both[1], ending)()
-        first, second = (process.communicate(timeout=PATIENCE)[0] for process in both)
-    if ending == "kill":
-        assert both[0].returncode not in (0, 130), first
-        jaxrl.runs.resume(folder, env=ENV, devices=4, quiet=True)
-    else:
-        assert [process.returncode for process in both] == [130, 130], first + second
-        assert ("jaxrl resume" in first, "jaxrl resume" in second) == (True, False)
-        with pair("resume", folder, "--env", ENV) as both:
+
+    def end_second_process(ending, *command):
+        with pair(*command, "--env", ENV) as both:
+            wait_for(folder, "checkpoints/wave-0/*.partial", both[0])
+            ending(both[1])
             texts = [process.communicate(timeout=PATIENCE)[0] for process in both]
-        assert [process.returncode for process in both] == [0, 0], texts
+        return [process.returncode for process in both], texts
+
+    train = ["train", "ppo", *tiny.as_flags(**settings), "--out", folder]
+    statuses, texts = end_second_process(subprocess.Popen.terminate, *train)
+    assert statuses == [130, 130], texts
+    assert ["jaxrl resume" in text for text in texts] == [True, False]
+    statuses, texts = end_second_process(subprocess.Popen.kill, "resume", folder)
+    assert statuses[0] not in (0, 130), texts
+    jaxrl.runs.resume(folder, env=ENV, devices=4, quiet=True)
     states = (jaxrl.load(tmp_path / name, env=ENV)[1] for name in ("one", "two"))
     chex.assert_trees_all_close(*states, atol=1e-4)

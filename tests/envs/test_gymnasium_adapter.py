@@ -88,6 +88,15 @@ def test_the_final_observation_is_a_row_and_the_reset_is_not_counted():
     assert len(np.unique(rows.obs[3::4, :, 1])) == 4
 
 
+def test_stacked_frames_do_not_reach_into_the_previous_episode():
+    env = jaxrl.make_env(Counting, frame_stack=2)
+    state, times = env.reset(KEYS, 0.0)[0], []
+    for _ in range(5):
+        state, row = env.step(state, np.zeros((2, 1), np.float32), KEYS, 0.0)
+        times.append(row.obs[1, ::2].tolist())
+    assert times == [[0, 1], [1, 2], [2, 3], [0, 0], [0, 1]]
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_nested_spaces_count_from_zero_both_ways(compiled):
     env = jaxrl.make_env(Echo)

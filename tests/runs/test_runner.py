@@ -55,7 +55,12 @@ def test_the_folder_holds_what_the_format_says(finished):
     summary, table = tiny.summary(finished), rows(finished)
     assert {"versions", "device", "compile_seconds", "train_seconds"} < set(summary)
     [run] = summary["runs"]
-    assert (summary["format"], run["seed"], run["overrides"], run["status"]) == (1, 0, {}, "finished")
+    assert (summary["format"], run["seed"], run["overrides"], run["status"]) == (
+        1,
+        0,
+        {},
+        "finished",
+    )
     assert set(run["eval"]) == set(run["eval_greedy"]) == {"return", "length", "number"}
     assert list(table[0])[:4] == ["run", "env_steps", "episode_return", "episode_length"]
     assert [int(row["update"]) for row in table] == [*range(3, 40, 3), 40]
@@ -76,7 +81,10 @@ def test_a_run_is_jaxrl_train_with_the_same_seed(finished):
     chex.assert_trees_all_close(state, expected, atol=1e-5)
     first, counts = rows(finished)[0], metrics["episodes"][:3]
     mean = np.nansum(metrics["episode_return"][:3] * counts) / counts.sum()
-    assert (float(first["episode_return"]), int(first["episodes"])) == (pytest.approx(mean), counts.sum())
+    assert (float(first["episode_return"]), int(first["episodes"])) == (
+        pytest.approx(mean),
+        counts.sum(),
+    )
     assert float(first["entropy"]) == pytest.approx(metrics["entropy"][:3].mean())
 
 
@@ -179,7 +187,9 @@ def test_a_diverged_run_is_saved_and_the_others_finish_untouched(tmp_path, capsy
     (healthy, diverged), (clean, _) = sweep("bad", 0.1), sweep("good", 3.0)
     assert "Run 1 (seed 0) diverged: non-finite reward at update 5" in capsys.readouterr().err
     assert (healthy, diverged["status"]) == (clean, "diverged")
-    first = [[row for row in rows(tmp_path / name) if row["run"] == "0"] for name in ("bad", "good")]
+    first = [
+        [row for row in rows(tmp_path / name) if row["run"] == "0"] for name in ("bad", "good")
+    ]
     assert first[0] == first[1]
     _, state = jaxrl.load(tmp_path / "bad", run=1, env="tests.probes:Poisoned")
     chex.assert_tree_all_finite(state)
