@@ -38,8 +38,8 @@ def conclude(summary: dict[str, Any], folder: str) -> int:
         else:
             _print_ranking(summary["runs"])
             print(
-                f"{summary['steps_per_second']:,.0f} steps/s over {summary['train_seconds']:.1f} s, "
-                f"after {summary['compile_seconds']:.1f} s of compiling. Saved in {folder}"
+                f"{summary['steps_per_second']:,.0f} steps/s over {summary['train_seconds']:.1f} s"
+                f", after {summary['compile_seconds']:.1f} s of compiling. Saved in {folder}"
             )
     return INTERRUPTED if "interrupted" in statuses else FAILED if "diverged" in statuses else DONE
 

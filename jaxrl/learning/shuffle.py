@@ -17,10 +17,14 @@ def permutations(key: Array, count: int, size: int) -> Array:
     bits = size.bit_length() - 1
     scrambled = jnp.uint32(2**bits - 1)
     rounds = _ROUNDS if size == 2**bits else 2 * _ROUNDS
-    x = jnp.broadcast_to(jnp.arange(size, dtype=jnp.uint32), (count, size))
-    for multiplier, offset, pivot in jax.random.bits(key, (rounds, 3, count, 1), jnp.uint32):
-        mixed = (x * (multiplier | 1) + offset) & scrambled
+
+    def mix(x: Array, drawn: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        multiplier, offset, pivot = drawn
+        mixed = (x * multiplier + offset) & scrambled
         x = jnp.where(x <= scrambled, mixed ^ (mixed >> (bits // 2 + 1)), x)
-        pivot %= size
-        x = jnp.where(x <= pivot, pivot - x, pivot + size - x)
-    return x.astype(jnp.int32)
+        return jnp.where(x <= pivot, pivot - x, pivot + size - x), None
+
+    multipliers, offsets, pivots = jax.random.bits(key, (3, rounds, count, 1), jnp.uint32)
+    ordered = jnp.broadcast_to(jnp.arange(size, dtype=jnp.uint32), (count, size))
+    shuffled, _ = jax.lax.scan(mix, ordered, (multipliers | 1, offsets, pivots % size))
+    return shuffled.astype(jnp.int32)

@@ -15,7 +15,7 @@ KEY = jax.random.key(0)
 
 
 class Witness(Agent):
-    """Its action is what it sees, and it reports the largest reward and observation it learns from."""
+    """Its action is what it sees, and it reports what it learns from."""
 
     num_envs = 2
     rollout_length = 8
