@@ -46,7 +46,9 @@ class Settings:
     """The base of agents and environments. Subclasses become frozen dataclass pytrees."""
 
     def __init_subclass__(cls) -> None:
+        replace = cls.replace
         struct.dataclass(cls)
+        cls.replace = replace  # type: ignore[method-assign]  # flax puts its own there
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]

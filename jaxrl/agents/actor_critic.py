@@ -66,7 +66,12 @@ class ActorCritic(Learner):
 
     def initial_params(self, spec: Spec, key: Array) -> PyTree:
         inputs = self.initial_memory(spec), spaces.zeros(spec.obs, 1), jnp.ones(1, bool), None, 1.0
-        return self.network(spec).init(key, *inputs)["params"]
+        variables = self.network(spec).init(key, *inputs)
+        if others := sorted(set(variables) - {"params"}):
+            raise BadInput(
+                f"The module may hold only parameters, but it has {others}. Remove them."
+            )
+        return variables["params"]
 
     def initial_memory(self, spec: Spec) -> PyTree:
         memory = empty_memory(self.memory, self.memory_size)

@@ -80,12 +80,10 @@ class NormalizeRewards(AgentWrapper):
         self.discount()
 
     def discount(self) -> float:
-        agent: Any = self
-        while getattr(agent, "gamma", None) is None:
-            if not isinstance(agent, AgentWrapper):
-                raise BadInput(f"{type(agent).__name__} has no gamma. Set normalize_rewards_gamma.")
-            agent = agent.agent
-        return agent.gamma
+        gamma = getattr(self.agent, "gamma", None) if self.gamma is None else self.gamma
+        if gamma is None:
+            raise BadInput("This agent has no gamma to follow. Set normalize_rewards_gamma.")
+        return gamma
 
     def init(self, spec: Spec, key: Array) -> AgentState:
         agents = () if spec.agents is None else (spec.agents,)

@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise unknown("command", command, COMMANDS)
         from jaxrl.cli.startup import configure
 
-        configure()
+        configure(arguments)
         return importlib.import_module(f"jaxrl.cli.{command}_command").main(arguments)
     except BadInput as error:
         return _fail(f"error: {error}", BAD_INPUT)

@@ -58,7 +58,7 @@ def main(arguments: Sequence[str]) -> int:
     file = read_config(options.config) if options.config else {}
     file.pop("sweep", None)
     common = {**given, "env_options": flags.env_options(options.env_option)}
-    shapes = itertools.product(*([{name: n} for n in own[name]] or [{}] for name in _LISTS))
+    shapes = itertools.product(*([{name: n} for n in sorted(own[name])] or [{}] for name in _LISTS))
     configs = [
         resolve(agent, options.env, preset=options.preset, file=file, flags=common | envs | seeds)
         for envs, seeds in shapes
@@ -88,7 +88,7 @@ def _print(results: list[dict[str, Any]]) -> None:
             "range": f"{r['steps_per_second_min']:,.0f} to {r['steps_per_second_max']:,.0f}",
             "compile": f"{r['compile_seconds']:.1f} s",
             "program": f"{r['program_bytes'] / 2**20:,.1f} MiB",
-            "peak memory": f"{r['peak_memory_bytes'] / 2**20:,.0f} MiB",
+            "peak so far": f"{r['peak_memory_bytes'] / 2**20:,.0f} MiB",
             **{name: f"{share:.0%}" for name, share in r.get("split", {}).items()},
             "kernels": " / ".join(str(count or "-") for count in r["kernels"].values()),
         }

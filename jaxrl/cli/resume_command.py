@@ -17,7 +17,7 @@ class Resume(flags.Stored):
     """Go on with a run from its latest checkpoint."""
 
     steps: Annotated[str | None, tyro.conf.arg(metavar="N")] = None
-    """A new, larger total of steps."""
+    """A new total of steps."""
     devices: int | None = None
     """Another number of devices."""
     cluster: Cluster = dataclasses.field(default_factory=Cluster)

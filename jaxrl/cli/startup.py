@@ -1,28 +1,34 @@
 """Process-wide settings, which only the command line may change. The user's own always win."""
 
 import dataclasses
+import itertools
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 
+from jaxrl.envs.registry import names_code
 from jaxrl.errors import BadInput
 
 _HEARTBEAT_SECONDS = 30
 
 
-def configure() -> None:
+def configure(arguments: Sequence[str]) -> None:
     """Turns the compilation cache on, gives each core a CPU device, and finds local modules."""
+    words = [word for argument in arguments for word in argument.split("=", 1)]
     if jax.config.jax_compilation_cache_dir is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
         jax.config.update("jax_compilation_cache_dir", str(cache))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    if "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
+    alone = not {"--coordinator", "--distributed"} & set(words)
+    if alone and "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
         flag = f"--xla_force_host_platform_device_count={cores}"
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}".strip()
-    if os.getcwd() not in sys.path:
+    # Only on request: libraries try optional imports, which a stranger's run folder could answer.
+    if any(flag == "--env" and names_code(name) for flag, name in itertools.pairwise(words)):
         sys.path.append(os.getcwd())
 
 

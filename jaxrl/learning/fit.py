@@ -90,8 +90,11 @@ def fit(
         (weights, optimizer_state, _), table = jax.lax.scan(
             step, start, schedule, epochs * minibatches, unroll=epochs * minibatches == 1
         )
-    means = table[:, 1:].mean(0, where=table[:, :1] > 0)
-    return Model(unflatten(weights), optimizer_state), dict(zip(names, means, strict=True))
+    means = dict(zip(names, table[:, 1:].mean(0, where=table[:, :1] > 0), strict=True))
+    # A finite gradient can still give a step that is not, which the divergence guard must see.
+    finite = jnp.stack([jnp.isfinite(vector).all() for vector in jax.tree.leaves(weights)]).all()
+    means["grad_norm"] = jnp.where(finite, means["grad_norm"], jnp.nan)
+    return Model(unflatten(weights), optimizer_state), means
 
 
 def device_share(mask: Array, axis_name: str | None) -> Array | float:

@@ -8,6 +8,8 @@ from jax.typing import ArrayLike
 from jaxrl.settings import static, traced
 from jaxrl.types import Agent
 
+_TINY = 1e-20  # keeps the square root differentiable at 0, for gradients through training
+
 
 class Learner(Agent):
     """An agent with a batch size and an optimiser."""
@@ -41,8 +43,8 @@ class Learner(Agent):
         if self.anneal_learning_rate:
             rate = rate * (1 - progress)
         scaling = {
-            "adam": optax.scale_by_adam(self.beta1, self.beta2, self.epsilon),
-            "rmsprop": optax.scale_by_rms(self.beta2, self.epsilon, eps_in_sqrt=False),
+            "adam": optax.scale_by_adam(self.beta1, self.beta2, self.epsilon, _TINY),
+            "rmsprop": optax.scale_by_rms(self.beta2, self.epsilon, _TINY, eps_in_sqrt=False),
             "sgd": optax.identity(),
         }
         clip = optax.identity() if limit is None else optax.clip_by_global_norm(limit)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -20,9 +20,16 @@ class AgentWrapper(Agent):
         return self.agent.multi_agent
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("learning_rate", "num_envs", "rollout_length"):
-            return getattr(self.agent, name)
-        raise AttributeError(f"{type(self).__name__} has no {name!r}. See its `agent`.")
+        """A setting that the wrapper lacks is the wrapped agent's."""
+        if name == "agent" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.agent, name)
+
+    def replace(self, **changes: Any) -> Self:
+        """Settings that the wrapper lacks are changed in the wrapped agent."""
+        own = {name: changes.pop(name) for name in vars(self) if name in changes}
+        agent = own.pop("agent", self.agent)
+        return super().replace(agent=agent.replace(**changes) if changes else agent, **own)
 
     def inner_spec(self, spec: Spec) -> Spec:
         """The environment as the wrapped agent sees it."""

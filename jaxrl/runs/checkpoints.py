@@ -80,16 +80,16 @@ class Checkpoints:
         """The newest checkpoint that is whole, with its update; None if there never was one."""
         updates = self.updates()
         for update in updates:
-            try:
-                return update, self._read(update)
-            except Exception as error:
-                problem = f"The checkpoint {self.path / str(update)} is damaged"
-                if update == updates[-1]:
-                    raise BadInput(
-                        f"{problem}, and there is no earlier one. Restore it from a copy, or "
-                        "remove it to start again."
-                    ) from error
-                warn(f"{problem}. Falling back to the one before.")
+            path = self.path / str(update)
+            if _is_whole(path):
+                record = json.loads((path / "record.json").read_bytes())
+                return update, Saved(_checkpointer().restore(path / "arrays"), record)
+            if update == updates[-1]:
+                raise BadInput(
+                    f"The checkpoint {path} is damaged, and there is no earlier one. Restore it "
+                    "from a copy, or remove it to start again."
+                )
+            warn(f"The checkpoint {path} is damaged. Falling back to the one before.")
         return None
 
     def keep_only(self, updates: list[int]) -> None:
@@ -98,12 +98,11 @@ class Checkpoints:
             if entry.name not in map(str, updates):
                 shutil.rmtree(entry, ignore_errors=True)
 
-    def _read(self, update: int) -> Saved:
-        path = self.path / str(update)
-        if (path / "checksum").read_text() != _checksum(path):
-            raise ValueError("wrong checksum")
-        record = json.loads((path / "record.json").read_bytes())
-        return Saved(_checkpointer().restore(path / "arrays"), record)
+
+def _is_whole(path: Path) -> bool:
+    """A failure to read is no proof of damage, so it is raised: a damaged one gets deleted."""
+    stored = path / "checksum"
+    return stored.exists() and stored.read_bytes() == _checksum(path).encode()
 
 
 def _checkpointer() -> Any:

@@ -84,6 +84,8 @@ class Folder:
 
 def write_whole(path: Path, data: str | bytes) -> None:
     """Replaces a file in one step, so that a reader finds the old one or the new one."""
+    if path.is_dir():
+        raise BadInput(f"{path} is a folder. Give the name of a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:

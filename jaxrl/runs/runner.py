@@ -1,11 +1,13 @@
 """`run` and `resume`: training with a run folder."""
 
 import contextlib
+import dataclasses
 import os
 from typing import Any
 
 import jax
 
+from jaxrl.envs.registry import names_code
 from jaxrl.errors import BadInput
 from jaxrl.runs.config import Config, read_config, resolve
 from jaxrl.runs.display import Display, warn
@@ -14,7 +16,7 @@ from jaxrl.runs.logs import Callback, Logs
 from jaxrl.runs.plan import Run, check_wave, list_runs, make_waves
 from jaxrl.runs.plotting import draw_own_curve
 from jaxrl.runs.stopping import largest, stop_requests
-from jaxrl.runs.summary import add_wave, new_summary
+from jaxrl.runs.summary import add_timings, add_wave, new_summary
 from jaxrl.runs.wave import Session, Wave
 from jaxrl.types import Agent
 
@@ -66,16 +68,14 @@ def resume(
     """Goes on from the latest checkpoint, and returns the summary.
 
     Args:
-        steps: A new, larger total. Schedules continue as if it had been the total all along.
+        steps: A new total. Schedules continue as if it had been the total all along.
         devices: Another number of devices.
         env: Needed again if the environment is your own code; `agent` likewise.
     """
     paths, display = Folder(folder), Display(quiet)
-    config = paths.read_config(agent, env)
+    config = _on_the_same_env(paths.read_config(agent, env), paths.read_table().get("env"), env)
     if steps is not None:
-        before, config = config.run.steps, config.updated(steps=steps)
-        if config.run.steps < before:
-            raise BadInput(f"steps is the new total, so it must be at least {before}, not {steps}.")
+        config = config.updated(steps=steps)
     if devices is not None:
         config = config.updated(devices=devices)
     elif (used := config.run.devices or 1) > jax.device_count():
@@ -88,6 +88,15 @@ def resume(
     return _execute(config, runs, waves, paths, display, callback, is_new=False)
 
 
+def _on_the_same_env(config: Config, stored: Any, given: Any) -> Config:
+    """Only a factory may go by another name, as it does when its module has moved."""
+    if not isinstance(given, str):
+        return dataclasses.replace(config, env=stored)
+    if given != stored and not (names_code(given) and names_code(str(stored))):
+        raise BadInput(f"This run trains on {stored}, so it cannot go on with {given}.")
+    return config
+
+
 def _execute(
     config: Config,
     runs: list[Run],
@@ -97,7 +106,11 @@ def _execute(
     callback: Callback | None,
     is_new: bool,
 ) -> dict[str, Any]:
-    text, summary, writes = config.to_toml(), new_summary(config, runs), jax.process_index() == 0
+    text, summary, writes = (
+        config.to_toml(),
+        new_summary(config, runs, folder),
+        jax.process_index() == 0,
+    )
     display.quiet |= not writes
     with contextlib.ExitStack() as stack:
         stop, logs = stack.enter_context(stop_requests()), None
@@ -120,10 +133,13 @@ def _execute(
             if writes and number == 0:
                 write_whole(folder.config, text)
                 write_json(folder.waves, waves)
+            if writes and wave.has_work:
+                add_wave(summary, wave, reached_end=False)
                 write_json(folder.summary, summary)
             reached_end = wave.train()
             display.end()
             add_wave(summary, wave, reached_end)
+            add_timings(summary, wave)
             if logs is not None:
                 logs.close()
                 write_json(folder.summary, summary)

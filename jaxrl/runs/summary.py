@@ -1,6 +1,8 @@
 """summary.json: how each run ended, on what, and how fast."""
 
+import contextlib
 import importlib.metadata
+import json
 import os
 import platform
 from typing import Any
@@ -9,6 +11,7 @@ import jax
 
 from jaxrl import __version__
 from jaxrl.runs.config import FORMAT, Config
+from jaxrl.runs.folder import Folder
 from jaxrl.runs.plan import Run
 from jaxrl.runs.wave import Wave
 
@@ -30,11 +33,20 @@ def system() -> dict[str, Any]:
 
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "gymnax")
+_UNFINISHED = {"status": "interrupted", "eval": None, "eval_greedy": None}
 
 
-def new_summary(config: Config, runs: list[Run]) -> dict[str, Any]:
-    """Every run counts as interrupted until it ends, which stays true if the process is killed."""
-    unfinished = {"status": "interrupted", "env_steps": 0, "eval": None, "eval_greedy": None}
+def new_summary(config: Config, runs: list[Run], folder: Folder) -> dict[str, Any]:
+    """Every run counts as interrupted until it ends, which stays true if the process is killed.
+
+    A resumed run starts from its earlier entry.
+    """
+    entries = [
+        {"seed": r.seed, "overrides": r.overrides, "env_steps": 0, **_UNFINISHED} for r in runs
+    ]
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        earlier = json.loads(folder.summary.read_bytes())["runs"]
+        entries = [new | old for new, old in zip(entries, earlier, strict=True)]
     return {
         "format": FORMAT,
         "agent": config.agent,
@@ -43,7 +55,7 @@ def new_summary(config: Config, runs: list[Run]) -> dict[str, Any]:
         "compile_seconds": 0.0,
         "train_seconds": 0.0,
         "steps_per_second": 0.0,
-        "runs": [{"seed": run.seed, "overrides": run.overrides, **unfinished} for run in runs],
+        "runs": entries,
     }
 
 
@@ -54,14 +66,17 @@ def add_wave(summary: dict[str, Any], wave: Wave, reached_end: bool) -> None:
     scores = {"eval": wave.evaluate(False), "eval_greedy": wave.evaluate(True)} if finished else {}
     for index, (run, steps) in enumerate(zip(wave.runs, standing.env_steps, strict=True)):
         entry = summary["runs"][run.number]
-        entry["env_steps"] = steps
+        entry |= {"env_steps": steps, **_UNFINISHED}
         if fault := standing.faults[index]:
             entry |= {"status": "diverged", "fault": fault}
         elif finished:
             entry["status"] = "finished"
             for kind, figures in scores.items():
                 entry[kind] = {name: float(values[index]) for name, values in figures.items()}
-    summary["compile_seconds"] += standing.compile_seconds
-    summary["train_seconds"] += standing.train_seconds
+
+
+def add_timings(summary: dict[str, Any], wave: Wave) -> None:
+    summary["compile_seconds"] += wave.standing.compile_seconds
+    summary["train_seconds"] += wave.standing.train_seconds
     steps = sum(entry["env_steps"] for entry in summary["runs"])
     summary["steps_per_second"] = steps / (summary["train_seconds"] or float("inf"))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.errors import BadInput
 from jaxrl.runs.checkpoints import Checkpoints, named_arrays
 from jaxrl.runs.config import Config
 from jaxrl.runs.display import Display, warn
@@ -52,6 +53,10 @@ class Wave:
         self.save_due = time.monotonic() + CHECKPOINT_SECONDS
         self.mean_return = np.nan
 
+    @property
+    def has_work(self) -> bool:
+        return self.standing.stage + 1 < len(self.stages) or self._left(self.standing) > 0
+
     def train(self) -> bool:
         """Trains to the end, unless asked to stop. Returns whether it got there."""
         standing = self.standing
@@ -72,6 +77,11 @@ class Wave:
         scores = program.evaluate(self.standing.latest, self.episodes, greedy)
         return {name: values.mean(1) for name, values in scores.items()}
 
+    def _left(self, standing: Standing) -> int:
+        """The iterations that remain in the current stage."""
+        stage = self.stages[standing.stage][0]
+        return iterations_for(stage.agent, self.runs[0].env, stage.steps) - standing.iteration
+
     def _restored(self) -> Standing:
         programs, logs = [program for _, program in self.stages], self.session.logs
         found = self.checkpoints.restore(warn)
@@ -79,6 +89,11 @@ class Wave:
             standing = Standing.at_start(programs[0].init())
         else:
             standing = Standing.from_saved(found[1], programs)
+        if self._left(standing) < 0:
+            raise BadInput(
+                f"steps is the run's total, and it has done more than {self.settings.steps} "
+                "already. Give a larger number."
+            )
         largest(0)  # every process has read before the first one tidies up
         if logs is not None:
             self.checkpoints.keep_only(

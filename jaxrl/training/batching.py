@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxrl.training.keys import pack, unpack
 from jaxrl.types import Env, Persistent, PyTree, TimeStep
 
 Play = tuple[PyTree, TimeStep]  # an environment's state and its latest row
@@ -19,7 +20,9 @@ def reset(env: Env, keys: Array, progress: ArrayLike) -> Play:
 
     def reset_one(key: Array) -> Play:
         # Python scalars are weakly typed, which would make every scan over them trace twice.
-        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), env.reset(key, progress))
+        return jax.tree.map(
+            lambda x: jnp.asarray(x, jnp.result_type(x)), pack(env.reset(key, progress))
+        )
 
     return jax.vmap(reset_one)(keys)
 
@@ -29,7 +32,7 @@ def step(env: Env, play: Play, actions: Array, keys: Array, progress: ArrayLike)
     state, timestep = play
     if env.on_host:
         return env.step(state, actions, keys, progress)
-    stepped = jax.vmap(env.step, (0, 0, 0, None))(state, actions, keys, progress)
+    stepped = pack(jax.vmap(env.step, (0, 0, 0, None))(unpack(state), actions, keys, progress))
     idle = state, timestep.replace(reward=jnp.zeros_like(timestep.reward))
     return _choose(timestep.last, idle, stepped)
 

@@ -1,6 +1,7 @@
 """What is refused before anything compiles."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from jaxrl.training.rollout import size_in_bytes
 from jaxrl.types import Agent, Env, TrainState
 
 _SCALAR_BYTES_PER_ROW = 32
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def check(agent: Agent, env: Env, devices: int = 1) -> None:
@@ -57,9 +59,11 @@ def check_fits(needed: int, agent: Agent, env: Env) -> None:
 
 
 def device_memory() -> int:
-    """The bytes that one device offers; for a CPU, the machine's."""
+    """The bytes that one device offers; for a CPU, the machine's or its container's."""
     stats = jax.local_devices()[0].memory_stats() or {}
-    return stats.get("bytes_limit", psutil.virtual_memory().total)
+    container = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else "max"
+    machine = psutil.virtual_memory().total
+    return stats.get("bytes_limit", machine if container == "max" else min(machine, int(container)))
 
 
 def footprint(agent: Agent, env: Env, state: TrainState) -> int:

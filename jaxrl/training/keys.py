@@ -1,10 +1,14 @@
 """Where randomness comes from. An environment's keys depend on its global index, not its device."""
 
 import enum
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array
+
+from jaxrl.types import PyTree
 
 _SALT = 0x6A61_7872  # keeps our streams apart from what a user derives from the same key
 
@@ -48,3 +52,27 @@ def per_env(key: Array, use: Use, indices: Array, steps: int | None = None) -> A
     time = 0 if steps is None else jnp.arange(steps, dtype=jnp.uint32)[:, None]
     offsets = jnp.broadcast_arrays(jnp.uint32(indices), jnp.uint32(time * len(Use) + use.value))
     return as_key(jax.random.key_data(key) + jnp.stack(offsets, -1).astype(jnp.uint32))
+
+
+class _Packed(struct.PyTreeNode):
+    data: Array
+    kind: Any = struct.field(pytree_node=False)
+
+
+def pack(tree: PyTree) -> PyTree:
+    """Replaces typed keys, which NumPy cannot hold, by their data."""
+
+    def packed(x: Any) -> Any:
+        is_key = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return _Packed(jax.random.key_data(x), str(jax.random.key_impl(x))) if is_key else x
+
+    return jax.tree.map(packed, tree)
+
+
+def unpack(tree: PyTree) -> PyTree:
+    """The reverse of `pack`."""
+
+    def unpacked(x: Any) -> Any:
+        return jax.random.wrap_key_data(x.data, impl=x.kind) if isinstance(x, _Packed) else x
+
+    return jax.tree.map(unpacked, tree, is_leaf=lambda x: isinstance(x, _Packed))

@@ -20,6 +20,7 @@ from jaxrl.training.checks import check_fits, footprint
 from jaxrl.training.chunk import Totals, metric_names, run_chunk
 from jaxrl.training.compiler import compiler_options
 from jaxrl.training.evaluation import evaluate
+from jaxrl.training.keys import pack
 from jaxrl.training.loop import advance, collect
 from jaxrl.training.trainer import handed_over, initial_state, stage_key, start_actors
 from jaxrl.types import Actors, Agent, Env, PyTree, Stage, TrainState, Trajectory
@@ -172,7 +173,7 @@ class Program:
             leading = (0,) * (1 + (self.devices > 1))
             return jax.tree.map(lambda x: np.asarray(x.addressable_data(0))[leading], self._window)
         agent, env = select((self.agents, self.envs), run)
-        return jax.device_get(jax.jit(collect)(agent, env, state, np.float32(progress))[1])
+        return jax.device_get(pack(jax.jit(collect)(agent, env, state, np.float32(progress))[1]))
 
     def evaluate(self, state: TrainState, episodes: int, greedy: bool) -> dict[str, np.ndarray]:
         """[runs, episodes] figures of fresh episodes, which depend only on seed and state."""

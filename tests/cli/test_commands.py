@@ -175,3 +175,11 @@ def test_bench_reports_each_shape(jaxrl, tmp_path):
     assert sum(report["results"][0]["split"].values()) == pytest.approx(1)
     assert report["versions"]["jax"]
     assert list((tmp_path / "trace").rglob("*.xplane.pb"))
+
+
+def test_the_working_folder_is_importable_only_for_a_factory(jaxrl, stored, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert jaxrl("export", stored, "--out", ".")[0] == 2
+    assert str(tmp_path) not in sys.path
+    (tmp_path / "my_module.py").write_text("def make():\n    return 3")
+    assert "int is not an environment" in jaxrl("train", "ppo", "--env=my_module:make")[1]

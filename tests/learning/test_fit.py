@@ -124,3 +124,17 @@ def test_explained_variance_is_nan_for_constant_targets():
     targets, mask = jnp.array([0.0, 2.0, 99.0]), jnp.array([True, True, False])
     assert explained_variance(targets / 2, targets, mask, None) == 0.75
     assert np.isnan(explained_variance(targets, jnp.ones(3), mask, None))
+
+
+def test_a_step_that_is_not_finite_shows_in_the_metrics():
+    assert np.isnan(descend(jnp.array(1e18), optax.sgd(1e38))[1]["grad_norm"])
+
+
+@pytest.mark.parametrize("name", ["adam", "rmsprop"])
+def test_a_step_is_differentiable_where_a_gradient_is_zero(name):
+    def moved(scale):
+        return descend(scale * jnp.array([0.0, 1.0]), Learner(optimizer=name).make_optimizer())[
+            0
+        ].sum()
+
+    assert np.isfinite(jax.grad(moved)(0.1))

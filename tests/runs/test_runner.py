@@ -140,7 +140,7 @@ def test_with_no_whole_checkpoint_nothing_is_overwritten(finished, copy):
 
 
 def test_more_steps_extend_a_finished_run(finished, copy):
-    with pytest.raises(ValueError, match="at least 960"):
+    with pytest.raises(ValueError, match="done more than 500"):
         runs.resume(copy, env=ENV, steps=500)
     summary = runs.resume(copy, env=ENV, steps=1200, quiet=True)
     assert summary["runs"][0]["status"] == "finished"
@@ -256,3 +256,43 @@ def test_a_format_1_folder_opens_whole(tmp_path):
     assert scores["return"].mean() == stored["eval_greedy"]["return"]
     assert runs.resume(folder, steps=1200, quiet=True)["runs"][1]["env_steps"] > stored["env_steps"]
     assert rows(folder)[: len(logged)] == logged
+
+
+def test_a_run_goes_on_only_in_its_own_environment(copy):
+    with pytest.raises(ValueError, match="cannot go on with CartPole-v1"):
+        runs.resume(copy, env="CartPole-v1")
+    runs.resume(copy, env=Lottery(), quiet=True)
+    assert Folder(copy).read_table()["env"] == ENV
+
+
+def test_a_read_error_deletes_nothing(copy, monkeypatch):
+    def failing(_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr("jaxrl.runs.checkpoints._checksum", failing)
+    with pytest.raises(OSError, match="Input/output"):
+        runs.resume(copy, env=ENV)
+    assert (copy / "checkpoints" / "wave-0" / "40").exists()
+
+
+def test_a_failed_resume_keeps_the_results_of_later_waves(tmp_path):
+    before = train(tmp_path, seeds=2, wave_size=1)["runs"]
+    for file in tmp_path.glob("checkpoints/wave-1/*/checksum"):
+        file.unlink()
+    with pytest.raises(ValueError, match="damaged"):
+        runs.resume(tmp_path, env=ENV)
+    assert tiny.summary(tmp_path)["runs"] == before
+
+
+def test_an_environment_may_keep_a_key_in_its_state(tmp_path):
+    class Keeper(Lottery):
+        def reset(self, key, progress):
+            state, row = super().reset(key, progress)
+            return (state, key), row
+
+        def step(self, state, action, key, progress):
+            inner, row = super().step(state[0], action, key, progress)
+            return (inner, jax.random.split(state[1])[0]), row
+
+    assert train(tmp_path, env=Keeper(), steps=48, memory="none")["runs"][0]["status"] == "finished"
+    assert jaxrl.load(tmp_path, env=Keeper())[1].updates == 2
