@@ -29,7 +29,7 @@ class Stored:
 
 def parse(options: type[Options], program: str, arguments: Sequence[str]) -> Options:
     """Fills a dataclass from the arguments."""
-    style = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff)
+    style = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
     return tyro.cli(options, prog=f"jaxrl {program}", args=arguments, config=style)
 
 

@@ -46,7 +46,8 @@ def draw_gymnax(env: Any, state: Any, params: Any) -> np.ndarray:
     for cls in type(env).__mro__:
         if ".minatar." in cls.__module__:
             planes = np.asarray(_observation(env, state)) > 0
-            return enlarge(_PLANE_COLOURS[(planes * np.arange(1, planes.shape[-1] + 1)).max(-1)])
+            # The first plane wins, so that a ball shows over the bricks.
+            return enlarge(_PLANE_COLOURS[planes.any(-1) * (planes.argmax(-1) + 1)])
         if cls.__name__ in _CLASSIC:
             canvas = _Canvas()
             _CLASSIC[cls.__name__](canvas, state, params)
