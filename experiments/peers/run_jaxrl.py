@@ -2,6 +2,7 @@
 
 import os
 
+import gymnax  # noqa: F401  (as with the peers, importing is no part of the compile time)
 import jax
 from worker import LEARNING_RATE, SOLVED, STRIDE, Trial, Workload, serve
 

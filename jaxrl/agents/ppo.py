@@ -110,8 +110,10 @@ class PPO(ActorCritic):
             targets = returns.normalize(targets)
         if self.standardize_advantages:
             advantages = standardized(advantages, valid, axis_name)
+        # Each minibatch gathers all that is here, so what the loss does not read is left out.
+        unused = ["reward", "last", "terminated"] + ["first"] * (self.memory == "none")
         batch = Batch(
-            steps=trajectory.before,
+            steps=trajectory.before.replace(**dict.fromkeys(unused), stats={}, labels={}),
             samples=trajectory.extras,
             valid=valid,
             log_probs=self.log_probs(policy, trajectory),

@@ -10,6 +10,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxrl.errors import BadInput
+from jaxrl.learning.gather import gatherer
 from jaxrl.learning.shuffle import permutations
 from jaxrl.types import Metrics, PyTree
 
@@ -61,7 +62,7 @@ def fit(
 
     def step(carry: tuple[Any, Any, Array], rows: Array | None) -> tuple[Any, Any]:
         weights, optimizer_state, stopped = carry
-        minibatch = batch if rows is None else jax.tree.map(lambda x: _take(x, rows, axis), batch)
+        minibatch = batch if rows is None else gather(rows)
         (value, metrics), grads = jax.value_and_grad(loss, has_aux=True)(
             unflatten(weights), minibatch
         )
@@ -84,6 +85,7 @@ def fit(
         assert key is not None, "several minibatches need a key"
         size = jax.tree.leaves(batch)[0].shape[axis]
         check_divides(size, "rows", minibatches, "minibatches")
+        gather = gatherer(batch, axis)
         schedule = permutations(key, epochs, size).reshape(epochs * minibatches, -1)
     start = weights, model.optimizer_state, jnp.array(False)
     with jax.named_scope("fit"):
@@ -111,11 +113,6 @@ def check_divides(total: int, what: str, parts: int, into: str) -> None:
         raise BadInput(
             f"{total} {what} do not divide into {parts} {into}. Make one a multiple of the other."
         )
-
-
-def _take(x: Array, rows: Array, axis: int) -> Array:
-    index = (slice(None),) * axis + (rows,)
-    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _flatten(params: PyTree, optimizer: Optimizer) -> tuple[Any, Callable[[Any], PyTree]]:

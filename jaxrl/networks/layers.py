@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
@@ -21,8 +21,33 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 def affine(x: Array, kernel: Array, bias: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """x @ kernel + bias, over any leading axes."""
     rows = x.reshape(-1, x.shape[-1]).astype(dtype)
-    y = rows @ kernel.astype(dtype) + bias.astype(dtype)
+    product = _small_product if _is_small_on_cpu(rows.shape[0] * max(kernel.shape)) else jnp.matmul
+    y = product(rows, kernel.astype(dtype)) + bias.astype(dtype)
     return y.reshape(*x.shape[:-1], kernel.shape[-1])
+
+
+def _is_small_on_cpu(entries: Any) -> bool:
+    """In an export the count is symbolic."""
+    return isinstance(entries, int) and entries <= 2**15 and jax.default_backend() == "cpu"
+
+
+@jax.custom_vjp
+def _small_product(x: Array, kernel: Array) -> Array:
+    """x @ kernel, whose gradient really transposes.
+
+    XLA gives a product with a transposed operand to a threaded routine, which on small arrays
+    spends longer waking threads than multiplying.
+    """
+    return x @ kernel
+
+
+def _small_product_gradient(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    (x, kernel), keep = saved, jax.lax.optimization_barrier
+    dkernel = keep(x.T) @ dy if x.shape[1] <= dy.shape[1] else keep(keep(dy.T) @ x).T
+    return dy @ kernel.T, dkernel
+
+
+_small_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _small_product_gradient)
 
 
 class Dense(nn.Module):

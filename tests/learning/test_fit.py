@@ -5,6 +5,7 @@ import optax
 import pytest
 
 from jaxrl.learning.fit import Model, device_share, fit
+from jaxrl.learning.gather import gatherer
 from jaxrl.learning.learner import Learner
 from jaxrl.learning.shuffle import permutations
 from jaxrl.learning.statistics import RunningMoments, explained_variance
@@ -138,3 +139,12 @@ def test_a_step_is_differentiable_where_a_gradient_is_zero(name):
         ].sum()
 
     assert np.isfinite(jax.grad(moved)(0.1))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_packed_rows_come_back_exactly(axis):
+    ints = np.int32([[-(2**31), 2**31 - 1, 16_777_217], [-1, 0, 65_536], [7, -70_000, 3]])
+    batch = [ints, ints > 0, ints.astype("float32"), ints.astype("uint8"), np.ones((3, 3, 20), "f")]
+    taken = gatherer(list(map(jnp.asarray, batch)), axis)(jnp.array([2, 0]))
+    for x, found in zip(batch, taken, strict=True):
+        np.testing.assert_array_equal(found, x.take([2, 0], axis), strict=True)
