@@ -14,6 +14,7 @@ KEY = jax.random.key(0)
 
 class State(struct.PyTreeNode):
     timestep: int
+    key: jax.Array  # Craftax keeps one too
 
 
 class Params(struct.PyTreeNode):
@@ -42,12 +43,12 @@ class Clock(Base):
     """Observes the time. Action 1 ends the episode."""
 
     def reset_env(self, key, params):
-        return jnp.zeros(1), State(0)
+        return jnp.zeros(1), State(0, key)
 
     def step_env(self, key, state, action, params):
-        time = state.timestep + 1
+        time, key = state.timestep + 1, jax.random.fold_in(state.key, 1)
         done = (action == 1) | (time >= params.max_timesteps)
-        return jnp.full(1, time, jnp.float32), State(time), 1, done, {}
+        return jnp.full(1, time, jnp.float32), State(time, key), 1, done, {}
 
     def action_space(self, params):
         return spaces.Discrete(2)
@@ -83,6 +84,14 @@ def test_the_clock_tells_a_time_limit_from_an_ending_and_the_final_observation_i
 
 def test_a_wrappers_step_is_not_skipped_and_a_lost_final_observation_is_not_bootstrapped():
     assert last_row(jaxrl.make_env(Doubled), [0, 0])[1:] == (2, True, True)
+
+
+def test_a_state_that_holds_a_typed_key_is_saved_and_loaded(tmp_path):
+    agent = jaxrl.agents.A2C(num_envs=2, rollout_length=4, hidden_sizes=(4,))
+    summary = jaxrl.runs.run(agent, Clock, tmp_path, steps=8, eval_episodes=2, quiet=True)
+    assert summary["runs"][0]["status"] == "finished"
+    _, state = jaxrl.load(tmp_path, env=Clock)
+    assert state.actors.env_state.key.data.any()
 
 
 def test_another_number_of_values_is_named():
