@@ -39,7 +39,7 @@ class BraxEnv(Env):
 
 
 def main() -> None:
-    brax = envs.get_environment("inverted_pendulum", backend="positional")
+    brax = envs.get_environment("inverted_pendulum", backend="spring")
     env = jaxrl.make_env(BraxEnv(brax, brax.observation_size), time_limit=1000)
     agent = jaxrl.agents.PPO(
         num_envs=32,

@@ -43,7 +43,7 @@ class Faulty(Env):
         return state, TimeStep.after(obs, reward, time == 5, action_mask=mask, stats=stats)
 
 
-@pytest.mark.parametrize("env", [Faulty(), "CartPole-v1", "gymnasium:Blackjack-v1"])
+@pytest.mark.parametrize("env", [Faulty(), "CartPole-v1", "gymnasium:Taxi"])
 def test_a_sound_environment_passes(env):
     assert jaxrl.check_env(env, steps=10) is None
 

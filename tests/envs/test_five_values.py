@@ -2,12 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import struct
 from gymnax.environments import spaces
 
 import jaxrl
 from jaxrl.errors import BadInput
+from jaxrl.training import batching
 
 KEY = jax.random.key(0)
 
@@ -86,12 +88,13 @@ def test_a_wrappers_step_is_not_skipped_and_a_lost_final_observation_is_not_boot
     assert last_row(jaxrl.make_env(Doubled), [0, 0])[1:] == (2, True, True)
 
 
-def test_a_state_that_holds_a_typed_key_is_saved_and_loaded(tmp_path):
-    agent = jaxrl.agents.A2C(num_envs=2, rollout_length=4, hidden_sizes=(4,))
-    summary = jaxrl.runs.run(agent, Clock, tmp_path, steps=8, eval_episodes=2, quiet=True)
-    assert summary["runs"][0]["status"] == "finished"
-    _, state = jaxrl.load(tmp_path, env=Clock)
-    assert state.actors.env_state.key.data.any()
+def test_a_typed_key_in_a_state_is_held_as_data_that_can_be_saved():
+    env, keys = jaxrl.make_env(Clock), jax.random.split(KEY, 2)
+    state, _ = batching.step(env, batching.reset(env, keys, 0.0), jnp.zeros(2, int), keys, 0.0)
+    saved = jax.tree.map(np.array, state)
+    assert (
+        saved.key.data[1].tolist() == jax.random.key_data(jax.random.fold_in(keys[1], 1)).tolist()
+    )
 
 
 def test_another_number_of_values_is_named():

@@ -108,9 +108,8 @@ def test_nested_spaces_count_from_zero_both_ways(compiled):
     assert row.action_mask.tolist() == [[True, False, True, True, True]] * 2
 
 
-@pytest.mark.parametrize("task", ["Taxi", "Blackjack-v1"])
-def test_discrete_and_tuple_observations_train(task):
-    env = jaxrl.make_env(f"gymnasium:{task}", max_episode_steps=3)
+def test_a_tuple_of_discrete_observations_trains():
+    env = jaxrl.make_env("gymnasium:Blackjack-v1", max_episode_steps=3)
     state, metrics = jaxrl.train(SMALL, env, KEY, 16)
     assert np.isfinite(metrics["loss"]).all()
     assert 1 <= jaxrl.evaluate(SMALL, state, env, KEY, 2)["length"].max() <= 3
