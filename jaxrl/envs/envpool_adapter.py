@@ -80,8 +80,8 @@ class EnvpoolPool(Pool):
         if self.xla_step is None:
             return super().traced_step(handle, actions)
         dtype = list(self.pool.spec.action_array_spec.values())[-1].dtype
-        handle, (*values, info) = self.xla_step(handle, (actions + self.first_action).astype(dtype))
-        return handle, Outcome(*values, _used(info))
+        handle, values = self.xla_step(handle, (actions + self.first_action).astype(dtype))
+        return handle, Outcome(*values)._replace(info=_used(values[-1]))
 
     def close(self) -> None:
         self.pool = self.xla_step = None  # envpool's threads end with its last reference
@@ -180,7 +180,7 @@ def _family(task: str) -> Family:
 
 
 def _options(config: dict[str, Any]) -> dict[str, Setting]:
-    known = {}
+    known: dict[str, Setting] = {}
     for name, default in config.items():
         if not _RESERVED.fullmatch(name) and not (type(default) is str and _LOCATION.search(name)):
             low = 1 if _POSITIVE.fullmatch(name) else 0 if name == "num_threads" else -(2**31)

@@ -89,7 +89,7 @@ def find_id(library: str, name: str, ids: Collection[str], listing: str) -> str:
     raise BadInput(f"Unknown {library} environment {name!r}. {advice}{listing} has them all.")
 
 
-def plain_settings(defaults: dict[str, Any], bounds: dict[str, float]) -> dict[str, Setting]:
+def plain_settings(defaults: dict[str, Any], bounds: Mapping[str, float]) -> dict[str, Setting]:
     """A setting for each default that is a number, a truth value or text."""
     defaults = {
         name: np.zeros((), x.dtype).item() if getattr(x, "shape", None) == () else x

@@ -34,13 +34,13 @@ class GymnasiumPool(Pool):
     """Steps its environments in turn, in this process."""
 
     def __init__(self, factory: Factory, seeds: list[int]) -> None:
-        self.envs = gymnasium.vector.SyncVectorEnv([factory] * len(seeds))
+        self.envs: Any = gymnasium.vector.SyncVectorEnv([factory] * len(seeds))
         weakref.finalize(self, self.envs.close)
         if len({id(env.unwrapped) for env in self.envs.envs}) < len(seeds):
             raise BadInput("The factory returns one environment again and again. Make a new one.")
         self.first_obs = jax.tree.leaves(first_values(self.envs.single_observation_space))
         self.first_action = first_values(self.envs.single_action_space)
-        obs, _ = self.envs.reset(seed=list(seeds))
+        obs: Any = self.envs.reset(seed=list(seeds))[0]
         super().__init__(Outcome.start(from_zero(obs, self.first_obs), {}, len(seeds)))
 
     def step(self, actions: np.ndarray) -> Outcome:

@@ -160,10 +160,10 @@ def _transition(env: Any, key: Array, state: Any, action: Array, params: Any) ->
             f"step returns {len(values)} values. It must return obs, state, reward, terminated, "
             "truncated, info; or obs, state, reward, done, info."
         )
-    # With five values the final observation may be lost, so no ending can be bootstrapped.
-    obs, state, reward, terminated, truncated, info = (
-        values if len(values) == 6 else (*values[:4], False, values[4])
-    )
+    if len(values) == 5:
+        # The final observation may be lost, so no ending can be bootstrapped.
+        values = [*values[:4], False, values[4]]
+    obs, state, reward, terminated, truncated, info = values
     if "final_observation" in info:
         final = info["final_observation"]
         obs = jax.tree.map(
