@@ -2,18 +2,21 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import struct
 from gymnax.environments import spaces
 
 import jaxrl
 from jaxrl.errors import BadInput
+from jaxrl.training import batching
 
 KEY = jax.random.key(0)
 
 
 class State(struct.PyTreeNode):
     timestep: int
+    key: jax.Array  # Craftax keeps one too
 
 
 class Params(struct.PyTreeNode):
@@ -42,12 +45,12 @@ class Clock(Base):
     """Observes the time. Action 1 ends the episode."""
 
     def reset_env(self, key, params):
-        return jnp.zeros(1), State(0)
+        return jnp.zeros(1), State(0, key)
 
     def step_env(self, key, state, action, params):
-        time = state.timestep + 1
+        time, key = state.timestep + 1, jax.random.fold_in(state.key, 1)
         done = (action == 1) | (time >= params.max_timesteps)
-        return jnp.full(1, time, jnp.float32), State(time), 1, done, {}
+        return jnp.full(1, time, jnp.float32), State(time, key), 1, done, {}
 
     def action_space(self, params):
         return spaces.Discrete(2)
@@ -83,6 +86,15 @@ def test_the_clock_tells_a_time_limit_from_an_ending_and_the_final_observation_i
 
 def test_a_wrappers_step_is_not_skipped_and_a_lost_final_observation_is_not_bootstrapped():
     assert last_row(jaxrl.make_env(Doubled), [0, 0])[1:] == (2, True, True)
+
+
+def test_a_typed_key_in_a_state_is_held_as_data_that_can_be_saved():
+    env, keys = jaxrl.make_env(Clock), jax.random.split(KEY, 2)
+    state, _ = batching.step(env, batching.reset(env, keys, 0.0), jnp.zeros(2, int), keys, 0.0)
+    saved = jax.tree.map(np.array, state)
+    assert (
+        saved.key.data[1].tolist() == jax.random.key_data(jax.random.fold_in(keys[1], 1)).tolist()
+    )
 
 
 def test_another_number_of_values_is_named():
