@@ -1,0 +1,47 @@
+"""The returns of several agents that act in one episode."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl.losses.masking import same_shape
+from jaxrl.losses.returns import discounted_returns
+
+
+def mixed_returns(
+    rewards: ArrayLike,
+    done: ArrayLike,
+    *,
+    gamma: ArrayLike,
+    mean_ratio: ArrayLike,
+    completed: ArrayLike | None = None,
+) -> Array:
+    """The team's return mixed with each agent's own (Singh et al. 2019, arXiv:1812.09755).
+
+        G[t, i] = r[t, i] + gamma (1 - done[t, i]) G[t + 1, i]
+        U[t, i] = r[t, i] + gamma (1 - done[t, i]) (1 - completed[t, i]) U[t + 1, i]
+        R[t, i] = mean_ratio mean_j G[t, j] + (1 - mean_ratio) U[t, i]
+
+    Args:
+        rewards: [T, ..., A], the reward that followed each agent's action.
+        done: [T, ..., A], the episode ended with this step. Nothing is bootstrapped.
+        gamma: The discount.
+        mean_ratio: 1 gives the team's return, a mean over all A slots, and 0 the agent's own.
+        completed: [T, ..., A], the agent left its slot, so later rewards there are another's.
+
+    Returns:
+        R, [T, ..., A].
+
+    >>> rewards, done = jnp.array([[1.0, 3.0], [2.0, 6.0]]), jnp.zeros((2, 2), bool)
+    >>> mixed_returns(rewards, done, gamma=1.0, mean_ratio=0.5).tolist()
+    [[4.5, 7.5], [3.0, 5.0]]
+    """
+    same_shape(rewards=rewards, done=done, completed=completed)
+    if len(shape := jnp.asarray(rewards).shape) < 2:
+        raise ValueError(f"The rewards have shape {shape}, but need time first and agents last.")
+    slots = own = discounted_returns(rewards, done, gamma=gamma)
+    if completed is not None:
+        own = discounted_returns(rewards, jnp.logical_or(done, completed), gamma=gamma)
+    team = slots.mean(-1, keepdims=True)
+    return jax.lax.stop_gradient(mean_ratio * team + (1 - mean_ratio) * own)
