@@ -46,6 +46,7 @@ class IC3Net(Learner):
     mean_ratio: float = traced(0.0, "The team's share in each agent's return.", low=0, high=1)
     value_weight: float = traced(0.01, "The weight of the value's squared error.", low=0)
     entropy_weight: float = traced(0.0, "The weight of the entropy bonus.", low=0)
+    gate_entropy: bool = static(True, "Count the gate's entropy in that bonus.")
     anneal_entropy: bool = static(False, "Lower the entropy bonus linearly to 0 over the run.")
     standardize_advantages: bool = static(True, "Give each batch's advantages mean 0, variance 1.")
     alive_mask: Literal["after", "before"] = static(
@@ -60,6 +61,7 @@ class IC3Net(Learner):
     gate: Literal["learned", "open", "none"] = static(
         "learned", "Who talks: those who choose to, all from the second step on, or all always."
     )
+    initial_talk_rate: float = traced(0.5, "A learned gate's first chance to open.", above=0, below=1)
     comm_passes: int = static(1, "Rounds of messages in each step.", low=1, high=100)
     share_weights: bool = static(False, "Use the same weights in every round.")
     comm_mode: Literal["avg", "sum"] = static("avg", "Average the messages heard, or add them.")
@@ -108,6 +110,9 @@ class IC3Net(Learner):
         params = dict(self.network(spec).init(key, state, rows)["params"])
         for name in ("encoder", "cell"):
             params[name] = jax.tree.map(lambda x: self.init_scale * x, params[name])
+        if self.gated:
+            rate = self.initial_talk_rate
+            params["gate"]["logits"]["bias"] += jnp.log(2 * jnp.array([1 - rate, rate]))
         return AgentState(spec, {"model": Model.create(params, self.make_optimizer())})
 
     def initial_memory(self, spec: Spec) -> Memory:
@@ -201,7 +206,7 @@ class IC3Net(Learner):
         log_probs, entropies = policy.log_prob(extras["sample"]), policy.entropy()
         if gate is not None:
             log_probs += gate.log_prob(extras["gate"])
-            entropies += gate.entropy()
+            entropies += gate.entropy() if self.gate_entropy else 0
 
         returns = losses.mixed_returns(
             after.reward,
