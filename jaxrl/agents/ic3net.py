@@ -61,7 +61,9 @@ class IC3Net(Learner):
     gate: Literal["learned", "open", "none"] = static(
         "learned", "Who talks: those who choose to, all from the second step on, or all always."
     )
-    initial_talk_rate: float = traced(0.5, "A learned gate's first chance to open.", above=0, below=1)
+    initial_talk_rate: float = traced(
+        0.5, "A learned gate's first chance to open.", above=0, below=1
+    )
     comm_passes: int = static(1, "Rounds of messages in each step.", low=1, high=100)
     share_weights: bool = static(False, "Use the same weights in every round.")
     comm_mode: Literal["avg", "sum"] = static("avg", "Average the messages heard, or add them.")

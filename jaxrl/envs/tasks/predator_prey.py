@@ -67,7 +67,9 @@ class PredatorPrey(TeamEnv):
         self, state: Hunt, action: Array, key: Array, progress: ArrayLike
     ) -> tuple[Hunt, TimeStep]:
         predators, prey = state.places[:-1], state.places[-1:]
-        moved = jnp.clip(predators + jnp.asarray(_MOVES)[action[: self.predators]], 0, self.size - 1)
+        moved = jnp.clip(
+            predators + jnp.asarray(_MOVES)[action[: self.predators]], 0, self.size - 1
+        )
         predators = jnp.where((predators == prey).all(-1, keepdims=True), predators, moved)
         state = Hunt(jnp.concatenate([predators, prey]), state.time + 1)
 

@@ -51,7 +51,12 @@ def roads(layout: Layout) -> Roads:
 
 
 def _drive(
-    side: int, lanes: Lanes, route: list[Cell], heading: Cell, turns: int, wanted: Cell | None = None
+    side: int,
+    lanes: Lanes,
+    route: list[Cell],
+    heading: Cell,
+    turns: int,
+    wanted: Cell | None = None,
 ) -> Iterator[list[Cell]]:
     """Every way to finish `route`: straight before right before left at each junction."""
     here = _headings(lanes, route[-1])
