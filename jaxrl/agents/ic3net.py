@@ -124,13 +124,13 @@ class IC3Net(Learner):
     def unroll(
         self, spec: Spec, params: PyTree, state: PyTree, steps: TimeStep, talking: Array
     ) -> tuple[PyTree, Outputs]:
-        """The state after [T, ...] rows that begin with an episode or number one, and the heads."""
+        """The state after [T, ...] rows, and the heads. Several rows must begin on a first one."""
         alive, forget, detach = _alive(steps), None, None
         if self.reset_slots:
             forget = _completed(steps)
         if self.detach_gap is not None and spec.horizon and len(steps.first) > 1:
-            time = np.arange(len(steps.first)) % (spec.horizon + 1)
-            detach = jnp.asarray(time % self.detach_gap == 0)
+            time = jnp.arange(len(steps.first)) % (spec.horizon + 1)
+            detach = time % self.detach_gap == 0
         rows = Rows(steps.obs, steps.first, alive, talking, forget, detach, steps.action_mask)
         outputs: Any = self.network(spec).apply({"params": params}, state, rows)
         return outputs

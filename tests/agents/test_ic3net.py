@@ -4,7 +4,6 @@ from typing import ClassVar
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -15,6 +14,7 @@ from jaxrl.errors import BadInput
 from jaxrl.learning.fit import Model
 from jaxrl.runs.config import resolve
 from jaxrl.training.checks import check
+from jaxrl.training.rollout import rollout, start
 from jaxrl.types import AgentState, Spec, TimeStep, Trajectory
 from tests.contract import Contract
 
@@ -32,11 +32,10 @@ class TestContract(Contract):
         learning_rate=0.05,
         entropy_weight=0.1,
         detach_gap=2,
-        comm_passes=2,
     )
     env = jaxrl.make_env("TrafficJunction-easy", cars=3, max_steps=9, add_rate_start=0.3)
     changes: ClassVar = {"rollout_length": 20}
-    tested_elsewhere = ("beta1", "beta2", "epsilon", "action_scale")
+    tested_elsewhere = ("beta1", "beta2", "epsilon", "action_scale", "comm_init", "share_weights")
 
     def replayed_memory(self, state, window):
         params, start = state.shared["model"].params, window.start_memory
@@ -143,6 +142,13 @@ def test_the_loss_matches_a_loop_over_living_agents(action, settings):
     assert loss == pytest.approx(expected, rel=1e-4)
 
 
+def test_the_message_settings_reach_the_cell():
+    cell = AGENT.replace(comm_init="zeros", share_weights=True).network(SPEC).cell
+    default = AGENT.network(SPEC).cell
+    assert (cell.zero_init, cell.share_weights) == (True, True)
+    assert (default.zero_init, default.share_weights) == (False, False)
+
+
 def test_an_empty_road_gives_a_zero_gradient():
     played = window()
     played = played.replace(steps=played.steps.replace(alive=np.zeros((T + 1, B, A), bool)))
@@ -226,10 +232,14 @@ def test_the_enemy_is_logged_apart():
 def test_padding_is_not_counted():
     env = jaxrl.make_env("PredatorPrey-easy", size=2, predators=1, max_steps=9)
     agent = IC3Net(hidden_size=2, num_envs=8, rollout_length=20)
-    metrics = jaxrl.train(agent, env, KEY, 160)[1]
-    assert metrics["episodes"] == 16
-    assert metrics["episode_length"] < 8
-    assert metrics["env_steps"] == jnp.round(16 * metrics["episode_length"])
+    state = AgentState(env.spec, {"model": Model(weights(agent, env.spec), None)})
+    collect = jax.jit(
+        lambda: rollout(agent, env, state, start(agent, env, KEY, np.arange(8)), KEY, 0)
+    )
+    played = jax.tree.map(np.asarray, collect()[1])
+    assert played.steps.first[::10].all()
+    assert played.ended.sum() == 16
+    assert played.episodes["length"][played.ended].sum() == played.valid.sum() < 16 * 9
 
 
 @pytest.mark.parametrize("env", ["PredatorPrey-easy", "TrafficJunction-hard"])

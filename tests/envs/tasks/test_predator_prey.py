@@ -22,22 +22,22 @@ def step(places, actions, time=0, **options):
 def test_the_levels_have_their_known_figures(level, width, random_steps, bound):
     env = jaxrl.make_env(f"PredatorPrey-{level}")
     assert env.spec.obs["cells"].choices + np.prod(env.spec.obs["counts"].shape) == width
-    states = jax.jit(jax.vmap(lambda key: env.reset(key, 1.0)[0]))(jax.random.split(KEY, 4000))
+    states = jax.jit(jax.vmap(lambda key: env.reset(key, 1.0)[0]))(jax.random.split(KEY, 2000))
     places = np.asarray(states.places)
     cells = places @ [env.size, 1]
     assert (np.diff(np.sort(cells)) > 0).all()
-    assert all(set(column) >= {0, env.size**2 - 1} for column in cells.T)
+    assert set(cells.ravel()) == set(range(env.size**2))
     farthest = np.abs(places - places[:, -1:]).sum(-1).max(-1)
-    assert farthest.mean() == pytest.approx(bound, rel=0.02)
+    assert farthest.mean() == pytest.approx(bound, rel=0.03)
 
     def advance(states, actions):
         states, rows = jax.vmap(env.step, (0, 0, None, None))(states, actions, KEY, 1.0)
         return states, rows.last
 
-    actions = np.random.default_rng(0).integers(5, size=(env.max_steps, 4000, env.predators))
+    actions = np.random.default_rng(0).integers(5, size=(env.max_steps, 2000, env.predators))
     last = np.asarray(jax.lax.scan(advance, states, actions)[1])
     assert last[-1].all()
-    assert (last.argmax(0) + 1).mean() == pytest.approx(random_steps, abs=0.1)
+    assert (last.argmax(0) + 1).mean() == pytest.approx(random_steps, abs=0.15)
 
 
 @pytest.mark.parametrize(

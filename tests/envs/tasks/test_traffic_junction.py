@@ -24,11 +24,11 @@ def step(state, actions, add_rate=0.0, **options):
 
 
 @pytest.mark.parametrize(
-    ("level", "steps", "success"),
-    [("easy", 20, 0.28), ("medium", 40, 0.032), ("hard", 60, 0.16), ("hard", 80, 0.074)],
+    ("level", "steps", "figures"),
+    [("easy", 20, {20: 0.28}), ("medium", 40, {40: 0.032}), ("hard", 80, {60: 0.16, 80: 0.074})],
 )
-def test_success_when_nobody_brakes(level, steps, success):
-    env, episodes = jaxrl.make_env(f"TrafficJunction-{level}", max_steps=steps), 2000
+def test_success_when_nobody_brakes(level, steps, figures):
+    env, episodes = jaxrl.make_env(f"TrafficJunction-{level}", max_steps=steps), 1000
 
     def play(key):
         def advance(state, key):
@@ -39,8 +39,9 @@ def test_success_when_nobody_brakes(level, steps, success):
 
     last, successes = map(np.asarray, jax.jit(jax.vmap(play))(jax.random.split(KEY, episodes)))
     assert (last.argmax(1) == steps - 1).all()
-    error = np.sqrt(success * (1 - success) / episodes)
-    assert successes[:, -1].mean() == pytest.approx(success, abs=3 * error)
+    for limit, success in figures.items():
+        error = np.sqrt(success * (1 - success) / episodes)
+        assert successes[:, limit - 1].mean() == pytest.approx(success, abs=3 * error)
 
 
 def test_routes_have_their_lengths_and_follow_the_roads():
