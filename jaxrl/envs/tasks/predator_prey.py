@@ -75,7 +75,11 @@ class PredatorPrey(TeamEnv):
 
         arrived = (predators == prey).all(-1)
         count = arrived.sum()
-        shares = {"mixed": 0, "cooperative": count, "competitive": 1 / jnp.maximum(count, 1)}
+        shares: dict[str, ArrayLike] = {
+            "mixed": 0,
+            "cooperative": count,
+            "competitive": 1 / jnp.maximum(count, 1),
+        }
         reward = _UNIT * jnp.where(arrived, shares[self.mode], -1)
         stats = self._stats(reward, arrived.all())
         if self.enemy_comm:
@@ -85,7 +89,9 @@ class PredatorPrey(TeamEnv):
 
     def render(self, state: Hunt, extras: PyTree = None) -> np.ndarray:
         ground = np.full((self.size, self.size, 3), _GROUND)
-        return draw_team(ground, state.places, [_PREDATOR] * self.predators + [_PREY], extras)
+        return draw_team(
+            ground, np.asarray(state.places), [_PREDATOR] * self.predators + [_PREY], extras
+        )
 
     def _observe(self, state: Hunt) -> dict[str, Array]:
         cells = windows(state.places[: self.agents], self.vision)
