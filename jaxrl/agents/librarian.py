@@ -1,0 +1,138 @@
+"""The librarian: an LSTM controller that composes a network from a library of modules."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl import losses, spaces
+from jaxrl.distributions import Distribution
+from jaxrl.errors import BadInput
+from jaxrl.learning.fit import Model, device_share, fit
+from jaxrl.learning.learner import Learner
+from jaxrl.losses.masking import masked_mean
+from jaxrl.networks.actor_critic import ActorCriticNetwork, Tower
+from jaxrl.networks.heads import PolicyHead, ValueHead, policy_noise
+from jaxrl.networks.librarian import ActionEmbedding
+from jaxrl.networks.memory import Core, empty_memory
+from jaxrl.settings import inherited, static, traced
+from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
+
+
+class Librarian(Learner):
+    """An LSTM controller that composes a network from a library, and is paid its accuracy.
+
+    It sees only its own previous choice, never the data, and no gradient passes between it and the
+    modules. The weights are `state.shared["model"].params`.
+    """
+
+    learning_rate: float = inherited(Learner, "learning_rate", 0.01)
+    num_envs: int = inherited(Learner, "num_envs", 32)
+    rollout_length: int = static(
+        1, "Steps in each environment between updates, rounded up to whole episodes.", low=1
+    )
+    max_grad_norm: float | None = inherited(Learner, "max_grad_norm", 40.0)
+    gamma: float = traced(0.99, "The discount, which favours short compositions.", low=0, high=1)
+    gae_lambda: float = traced(1.0, "GAE's trace decay; 1 gives R - V.", low=0, high=1)
+    entropy_weight: float = traced(0.01, "The weight of the entropy bonus.", low=0)
+    value_weight: float = traced(0.25, "The weight of the value's squared error.", low=0)
+    embedding_size: int = static(128, "The width of the previous action's embedding.", low=1)
+    learn_embedding: bool = static(False, "Train the embedding instead of leaving it random.")
+    memory_size: int = static(128, "The width of the LSTM.", low=1)
+
+    def check(self, spec: Spec, devices: int = 1) -> None:
+        if "modules" not in spec.constants:
+            raise BadInput(
+                "The librarian needs a library of modules, but this environment has none. Use "
+                "ModuleLibrary-frozen, ModuleLibrary-trainable or your own, or else ppo or a2c."
+            )
+
+    def batch_shape(self, spec: Spec) -> tuple[int, int]:
+        rows = _episode_rows(spec)
+        return -(-self.rollout_length // rows) * rows, self.num_envs
+
+    def network(self, spec: Spec) -> ActorCriticNetwork:
+        embedding = ActionEmbedding(self.embedding_size, self.learn_embedding)
+        lstm = Core("lstm", self.memory_size, self.precision, forget_bias=0.0)
+        policy = PolicyHead(spec.action, dtype=self.precision)
+        return ActorCriticNetwork(Tower(embedding, lstm, policy), ValueHead(self.precision))
+
+    def init(self, spec: Spec, key: Array) -> AgentState:
+        inputs = self.initial_memory(spec), spaces.zeros(spec.obs, 1), jnp.ones(1, bool), None, 1.0
+        params = self.network(spec).init(key, *inputs)["params"]
+        return AgentState(spec, {"model": Model.create(params, self.make_optimizer())})
+
+    def initial_memory(self, spec: Spec) -> PyTree:
+        return empty_memory("lstm", self.memory_size), ()
+
+    def unroll(
+        self, spec: Spec, params: PyTree, memory: PyTree, steps: TimeStep
+    ) -> tuple[PyTree, Distribution, Array]:
+        """The memory after [T, ...] rows, and the policy and value at each."""
+        inputs = memory, steps.obs, steps.first, steps.action_mask, 1.0
+        outputs: Any = self.network(spec).apply({"params": params}, *inputs)
+        return outputs
+
+    def noise(self, spec: Spec, key: Array) -> Array:
+        return policy_noise(spec.action, key)
+
+    def act(
+        self, state: AgentState, memory: PyTree, timestep: TimeStep, noise: PyTree, greedy: bool
+    ) -> tuple[Array, PyTree, PyTree]:
+        row = jax.tree.map(lambda x: x[None], timestep)
+        memory, policy, _ = self.unroll(state.spec, state.shared["model"].params, memory, row)
+        return (policy.mode() if greedy else policy.perturbed(noise))[0], memory, ()
+
+    def learn(
+        self,
+        state: AgentState,
+        trajectory: Trajectory,
+        key: Array,
+        progress: ArrayLike,
+        axis_name: str | None,
+    ) -> tuple[AgentState, Metrics]:
+        loss = functools.partial(self.loss, state.spec, axis_name)
+        optimizer = self.make_optimizer(progress)
+        model, metrics = fit(
+            loss, state.shared["model"], optimizer, trajectory, axis_name=axis_name
+        )
+        return state.replace(shared={"model": model}), metrics
+
+    def loss(
+        self, spec: Spec, axis_name: str | None, params: PyTree, trajectory: Trajectory
+    ) -> tuple[Array, Metrics]:
+        """L = sum_t (-A log pi - entropy_weight * H + value_weight * (R - V)^2), per episode."""
+        mask, after = trajectory.valid, trajectory.after
+        _, policy, values = self.unroll(spec, params, trajectory.start_memory, trajectory.before)
+        # A window ends on padding, so its last row needs no value, and any will do.
+        next_values = jnp.roll(values, -1, 0)
+        targets = functools.partial(
+            losses.gae, after.reward, values, next_values, after.terminated, after.last
+        )
+        advantages, _ = targets(gamma=self.gamma, lam=self.gae_lambda)
+        _, returns = targets(gamma=self.gamma, lam=1.0)
+        entropies = policy.entropy()
+        loss = losses.controller_loss(
+            policy.log_prob(trajectory.action),
+            entropies,
+            values,
+            advantages,
+            returns,
+            entropy_weight=self.entropy_weight,
+            value_weight=self.value_weight,
+            mask=mask,
+        )
+        episodes_in_column = len(mask) // _episode_rows(spec)
+        share = device_share(mask, axis_name)
+        return loss / episodes_in_column, {
+            "value_loss": share * masked_mean((returns - values) ** 2, mask),
+            "entropy": share * masked_mean(entropies, mask),
+        }
+
+
+def _episode_rows(spec: Spec) -> int:
+    """The rows of a padded episode: one for each choice, and the final one."""
+    return (spec.horizon or 0) + 1
