@@ -26,7 +26,7 @@ def swap(x: Array) -> Array:
     return jnp.concatenate([x[:, 1:2], x[:, :1], x[:, 2:]], -1)
 
 
-def scrambled_digits(key: Array, count: int) -> tuple[Array, Array]:
+def residues(key: Array, count: int) -> tuple[Array, Array]:
     """Vectors modulo 7, and what the modules 1, 0, 2 make of them."""
     x = jax.random.randint(key, (count, _ENTRIES), 0, _MODULUS, jnp.int32)
     return x, double(rotate(increment(x)))
@@ -44,7 +44,7 @@ def first_two(x: Array) -> Array:
 
 _affine = nn.Dense(_WIDTH, kernel_init=nn.initializers.variance_scaling(1, "fan_in", "normal"))
 
-FROZEN = FrozenLibrary(modules=(rotate, increment, double, swap), validation=scrambled_digits)
+FROZEN = FrozenLibrary(modules=(rotate, increment, double, swap), validation=residues)
 TRAINABLE = TrainableLibrary(
     stem=_affine,
     modules=(_affine, _affine, _affine, nn.relu),
