@@ -1,0 +1,151 @@
+"""The intrinsic reward and the manager's loss of FeUdal Networks.
+
+Throughout, cos(a, b) = a . b / (|a| |b|), which is 0 if either is zero.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+from jax.typing import ArrayLike
+
+from jaxrl.losses.actor_critic import policy_gradient_loss
+from jaxrl.losses.masking import same_shape, selected, wide
+
+
+def unit(x: Array) -> Array:
+    """Scales the last axis to length 1. Zero stays zero, with a finite gradient."""
+    return x * jax.lax.rsqrt((x**2).sum(-1, keepdims=True) + 1e-12)
+
+
+def cosine(a: Array, b: Array) -> Array:
+    """[..., d], [..., d] -> [...]."""
+    return (unit(a) * unit(b)).sum(-1)
+
+
+def goal_rewards(
+    states: ArrayLike,
+    next_states: ArrayLike,
+    goals: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    *,
+    horizon: int,
+) -> Array:
+    """The worker's intrinsic reward (Vezhnevets et al. 2017, arXiv:1703.01161).
+
+        r[t] = (1 - terminated[t]) / c  sum_{i=0..c-1} cos(s'[t] - s[t - i], g[t - i])
+
+    Row t is the reward for action t, the one that led to s'[t]. Terms that reach before the
+    episode or the window are 0.
+
+    Args:
+        states: [T, ..., d], s, the manager's state at the observation that was acted on.
+        next_states: [T, ..., d], s', the same at the true next observation.
+        goals: [T, ..., d], g, the goals that were acted on.
+        terminated: [T, ...], the episode ended for good.
+        truncated: [T, ...], the episode was cut short.
+        horizon: c, a static number of steps.
+
+    Returns:
+        r, [T, ...], with no gradient.
+
+    >>> states, never = jnp.arange(4.0)[:, None], jnp.zeros(3, bool)
+    >>> rewards = goal_rewards(states[:-1], states[1:], jnp.ones((3, 1)), never, never, horizon=2)
+    >>> rewards.round(3).tolist()
+    [0.5, 1.0, 1.0]
+    """
+    same_shape(states=states, next_states=next_states, goals=goals)
+    same_shape(terminated=terminated, truncated=truncated)
+    terminated = jnp.asarray(terminated, bool)
+    done = terminated | jnp.asarray(truncated, bool)
+    states, next_states, goals = wide(states), wide(next_states), unit(wide(goals))
+    _check_window(states, done, horizon)
+    time, ends = jnp.arange(len(done)), jnp.cumsum(done, 0) - done  # ends before each row
+
+    def add(lag: Array, total: Array) -> Array:
+        earlier = jnp.maximum(time - lag, 0)
+        within = ((ends[earlier] == ends).T & (time >= lag)).T
+        cosines = (unit(next_states - states[earlier]) * goals[earlier]).sum(-1)
+        return total + jnp.where(within, cosines, 0)
+
+    states, next_states, goals = stop_gradient((states, next_states, goals))
+    zeros = jnp.zeros(done.shape, jnp.result_type(states, next_states, goals))
+    return jnp.where(terminated, 0, jax.lax.fori_loop(0, horizon, add, zeros) / horizon)
+
+
+def state_changes(
+    states: ArrayLike, next_states: ArrayLike, done: ArrayLike, *, horizon: int
+) -> Array:
+    """The movement by which a goal is judged (Vezhnevets et al. 2017, arXiv:1703.01161).
+
+        D[t] = s'[t + k - 1] - s[t]
+
+    k is c, or the number of steps left in the episode or the window if that is fewer.
+
+    Args:
+        states: [T, ..., d], s, the manager's state at the observation that was acted on.
+        next_states: [T, ..., d], s', the same at the true next observation.
+        done: [T, ...], the episode ended with this step.
+        horizon: c, a static number of steps.
+
+    Returns:
+        D, [T, ..., d], with no gradient.
+
+    >>> states, done = jnp.arange(5.0)[:, None], jnp.array([True, False, False, False])
+    >>> state_changes(states[:-1], states[1:], done, horizon=2)[:, 0].tolist()
+    [1.0, 2.0, 2.0, 1.0]
+    """
+    same_shape(states=states, next_states=next_states)
+    states, done = wide(states), jnp.asarray(done, bool)
+    _check_window(states, done, horizon)
+    time = jnp.expand_dims(jnp.arange(len(done)), range(1, done.ndim))
+    end = jax.lax.cummin(jnp.where(done, time, len(done) - 1), reverse=True)
+    reached = jnp.minimum(time + horizon - 1, end)
+    return stop_gradient(jnp.take_along_axis(wide(next_states), reached[..., None], 0) - states)
+
+
+def transition_policy_loss(
+    goals: ArrayLike, changes: ArrayLike, advantages: ArrayLike, *, mask: ArrayLike | None = None
+) -> Array:
+    """The manager's transition policy gradient (Vezhnevets et al. 2017, arXiv:1703.01161).
+
+        L = -mean(A cos(D, g))
+
+    The cosine is the log-density of a von Mises-Fisher model of the direction travelled.
+
+    Args:
+        goals: [..., d], g.
+        changes: [..., d], D, from `state_changes`, held constant.
+        advantages: [...], A, held constant.
+        mask: [...], the valid entries.
+
+    Returns:
+        A scalar.
+
+    >>> goals, changes = jnp.array([[1.0, 0.0]]), jnp.array([[-3.0, 4.0]])
+    >>> round(float(transition_policy_loss(goals, changes, jnp.array([2.0]))), 4)
+    1.2
+    """
+    same_shape(goals=goals, changes=changes)
+    same_shape(advantages=advantages, mask=mask)
+    _check_rows(wide(goals), "goals", wide(advantages), "advantages")
+    rows = None if mask is None else jnp.asarray(mask)[..., None]
+    cosines = cosine(stop_gradient(selected(changes, rows)), selected(goals, rows))
+    return policy_gradient_loss(cosines, advantages, mask=mask)
+
+
+def _check_window(states: Array, done: Array, horizon: int) -> None:
+    _check_rows(states, "states", done, "the end flags")
+    if done.ndim == 0:
+        raise ValueError("The end flags have shape (), but time must be their first axis.")
+    if horizon < 1:
+        raise ValueError(f"horizon is {horizon}, but must be at least 1.")
+
+
+def _check_rows(vectors: Array, name: str, scalars: Array, other: str) -> None:
+    if vectors.ndim == 0 or vectors.shape[:-1] != scalars.shape:
+        raise ValueError(
+            f"{name} have shape {vectors.shape} but {other} have shape {scalars.shape}. "
+            f"They must be equal but for the last axis of {name}."
+        )

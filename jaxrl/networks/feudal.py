@@ -1,0 +1,151 @@
+"""The manager and the worker of FeUdal Networks. Time comes first, in the past rows too."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxrl.distributions import Distribution
+from jaxrl.losses.feudal import unit
+from jaxrl.networks.heads import ValueHead, categorical
+from jaxrl.networks.layers import Dense
+from jaxrl.networks.memory import Core, clear, lstm_update, unroll
+from jaxrl.spaces import Discrete, MultiDiscrete
+
+# Forget gates start nearly open, so that a cue outlasts the horizon before anything is learned.
+_FORGET_BIAS = 3.0
+# Factors on LeCun's deviation, by layer. A small embedding starts the policy near uniform.
+_GAINS = {"percept": 2.0, "state": 2.0, "embedding": 0.1}
+
+
+class Pairs(NamedTuple):
+    """What a dilated LSTM wrote at each row. Its latest rows are its memory."""
+
+    hidden: Array  # [rows, ..., size]
+    cell: Array  # [rows, ..., size]
+    seen: Array  # [rows, ...]; the episode's rows so far, counted only as far as memory reaches
+
+
+def recent_sum(x: Array, seen: Array, count: int) -> Array:
+    """For each of the last len(seen) rows of x, the sum of its episode's latest `count` rows."""
+    start = len(x) - len(seen)
+    terms = [clear(x[start - lag : len(x) - lag], seen <= lag) for lag in range(count)]
+    return functools.reduce(jnp.add, terms)
+
+
+class DilatedLSTM(nn.Module):
+    """r (hidden, cell) pairs that take turns with one set of weights.
+
+    Row t continues from the pair that row t - r wrote. So r rows in a row are independent, and
+    T rows take T / r steps of the scan.
+    """
+
+    size: int
+    dilation: int
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, past: Pairs, x: Array, first: Array) -> Pairs:
+        """past [at least r, ...], x [T, ..., features], first [T, ...] -> [T, ...]."""
+        projected = Dense(4 * self.size, 1.0, self.dtype)(x).astype(jnp.float32)
+        kernel = self.param("recurrent", nn.initializers.orthogonal(), (self.size, 4 * self.size))
+        length, lanes, reach = len(x), min(len(x), self.dilation), len(past.seen) + 1
+
+        def count(seen: Array, _: None) -> tuple[Array, Array]:
+            return (jnp.minimum(seen + 1, reach),) * 2
+
+        def step(pair: Any, gates: Array) -> tuple[Any, Any]:
+            recurrent = pair[0].astype(self.dtype) @ kernel.astype(self.dtype)
+            return (lstm_update(gates + recurrent, pair[1], _FORGET_BIAS),) * 2
+
+        def in_turns(x: Array) -> Array:
+            padding = [(0, -length % lanes)] + [(0, 0)] * (x.ndim - 1)
+            return jnp.pad(x, padding).reshape(-1, lanes, *x.shape[1:])
+
+        seen = unroll(count, past.seen[-1], None, first)[1]
+        due = tuple(each[-self.dilation :][:lanes] for each in (past.hidden, past.cell))
+        written = unroll(step, due, in_turns(projected), in_turns(seen <= self.dilation))[1]
+        hidden, cell = (each.reshape(-1, *each.shape[2:])[:length] for each in written)
+        return Pairs(hidden, cell, seen)
+
+
+class Plan(NamedTuple):
+    """The manager's outputs at each row."""
+
+    pairs: Pairs
+    state: Array  # s, [T, ..., d]
+    goal: Array  # g, [T, ..., d], of length 1
+    value: Array  # [T, ...]
+
+
+class Manager(nn.Module):
+    """Sets goals, which are directions in a state space of its own."""
+
+    size: int
+    horizon: int
+    dilation: int
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, past: Pairs, percept: Array, first: Array) -> Plan:
+        """`past` holds at least `horizon` and `dilation` rows."""
+        state = nn.relu(Dense(self.size, dtype=self.dtype, name="state")(percept))
+        pairs = DilatedLSTM(self.size, self.dilation, self.dtype, name="core")(past, state, first)
+        outputs = jnp.concatenate([past.hidden, pairs.hidden])
+        pooled = recent_sum(outputs, pairs.seen, self.horizon) / self.horizon
+        value = ValueHead(self.dtype, name="critic")(pooled)
+        return Plan(pairs, state.astype(jnp.float32), unit(pooled), value)
+
+
+class Worker(nn.Module):
+    """Acts by softmax(U w), where U comes from its LSTM and w embeds the recent goals."""
+
+    space: Discrete | MultiDiscrete
+    size: int
+    embedding_size: int
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(
+        self, memory: Any, percept: Array, goal_sum: Array, first: Array, action_mask: Array | None
+    ) -> tuple[Any, Distribution, Array]:
+        """The memory after [T, ...] rows, and the policy and value at each."""
+        core = Core("lstm", self.size, self.dtype, _FORGET_BIAS, name="core")
+        memory, output = core(memory, percept, first)
+        # With a bias the worker could ignore the manager.
+        w = nn.Dense(self.embedding_size, use_bias=False, name="embedding")(goal_sum)
+        u = Dense(self.space.choices * self.embedding_size, 1.0, self.dtype, name="actions")(output)
+        logits = (u.reshape(*w.shape[:-1], self.space.choices, -1) * w[..., None, :]).sum(-1)
+        # The intrinsic return depends on the goal, so the critic sees it.
+        informed = jnp.concatenate([output, jax.lax.stop_gradient(w)], -1)
+        value = ValueHead(self.dtype, name="critic")(informed)
+        return memory, categorical(self.space, logits, action_mask), value
+
+
+class FeudalNetwork(nn.Module):
+    """Its weights fall into "percept", "manager" and "worker"."""
+
+    percept: nn.Module
+    manager: Manager
+    worker: Worker
+
+    @nn.nowrap
+    def initial_params(self, key: Array, use: Callable[["FeudalNetwork"], Any]) -> Any:
+        """LeCun-normal weights and zero biases, for all the layers that `use` calls."""
+        shapes = jax.eval_shape(lambda: self.init(key, method=use))["params"]
+        leaves, structure = jax.tree.flatten_with_path(shapes)
+
+        def draw(key: Array, path: tuple[Any, ...], shape: tuple[int, ...]) -> Array:
+            if len(shape) == 1:
+                return jnp.zeros(shape, jnp.float32)
+            gain = next((_GAINS[part.key] for part in path if part.key in _GAINS), 1.0)
+            return gain * nn.initializers.lecun_normal()(key, shape, jnp.float32)
+
+        keys = jax.random.split(key, len(leaves))
+        drawn = [draw(keys[i], path, leaf.shape) for i, (path, leaf) in enumerate(leaves)]
+        return jax.tree.unflatten(structure, drawn)
