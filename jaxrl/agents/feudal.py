@@ -18,7 +18,7 @@ from jaxrl.learning.fit import Model, device_share, fit
 from jaxrl.learning.learner import Learner
 from jaxrl.losses.feudal import cosine, unit
 from jaxrl.losses.masking import masked_mean
-from jaxrl.networks.feudal import FeudalNetwork, Manager, Pairs, Plan, Worker, recent_sum
+from jaxrl.networks.feudal import FeudalNetwork, Manager, Pairs, Percept, Plan, Worker, pool
 from jaxrl.networks.heads import policy_noise
 from jaxrl.networks.memory import empty_memory
 from jaxrl.networks.torsos import Torso, TorsoKind, check_torso
@@ -63,8 +63,12 @@ class Feudal(Learner):
 
     learning_rate: float = inherited(Learner, "learning_rate", 1e-3)
     rollout_length: int = inherited(Learner, "rollout_length", 40)
+    anneal_learning_rate: bool = static(True, "Lower the rate linearly over the run.")
     final_rate_share: float = traced(
-        0.0, "With annealing, the share of the learning rate that is left at the end.", low=0, high=1
+        0.2,
+        "With annealing, the share of the learning rate that is left at the end.",
+        low=0,
+        high=1,
     )
     horizon: int = static(10, "c: the steps for which a goal holds.", low=1, high=100)
     dilation: int = static(10, "r: the manager's LSTM states, which take turns.", low=1, high=1000)
@@ -73,10 +77,11 @@ class Feudal(Learner):
     gae_lambda: float = traced(
         0.8, "The worker's trace decay; 1 gives n-step returns.", low=0, high=1
     )
-    intrinsic_weight: float = traced(0.1, "Alpha: the worker's pay for following goals.", low=0)
+    intrinsic_weight: float = traced(0.05, "Alpha: the worker's pay for following goals.", low=0)
     extrinsic_weight: float = traced(1.0, "The worker's share in the environment's reward.", low=0)
     entropy_weight: float = traced(0.02, "The weight of the entropy bonus.", low=0)
-    worker_value_weight: float = traced(0.1, "The weight of the worker's value loss.", low=0)
+    anneal_entropy: bool = static(True, "Lower the entropy bonus linearly to 0 over the run.")
+    worker_value_weight: float = traced(0.5, "The weight of the worker's value loss.", low=0)
     manager_value_weight: float = traced(0.01, "The weight of the manager's value loss.", low=0)
     goal_exploration: float = traced(1e-3, "The chance of a random goal on a step.", low=0, high=1)
     goal_gradient: Literal["transition", "worker"] = static(
@@ -85,8 +90,9 @@ class Feudal(Learner):
     absolute_goals: bool = static(False, "Goals point at a state, not along a change of state.")
     torso: TorsoKind = static("auto", "What encodes images; auto goes by their size.")
     hidden_sizes: tuple[int, ...] = static((64, 64), "The percept's dense layers.", low=1)
-    goal_size: int = static(64, "d: the width of the manager's states, LSTM and goals.", low=1)
-    memory_size: int = static(64, "The width of the worker's LSTM.", low=1)
+    normalize_percept: bool = static(True, "Give each percept mean 0 and variance 1.")
+    goal_size: int = static(32, "d: the width of the manager's states, LSTM and goals.", low=1)
+    memory_size: int = static(32, "The width of the worker's LSTM.", low=1)
     embedding_size: int = static(16, "k: the width of the goal embedding.", low=1)
 
     def check(self, spec: Spec, devices: int = 1) -> None:
@@ -103,8 +109,9 @@ class Feudal(Learner):
 
     def network(self, spec: Spec) -> FeudalNetwork:
         assert not isinstance(spec.action, spaces.Box)
+        torso = Torso(spec.obs, self.hidden_sizes, "relu", self.torso, self.precision)
         return FeudalNetwork(
-            Torso(spec.obs, self.hidden_sizes, "relu", self.torso, self.precision),
+            Percept(torso, self.normalize_percept),
             Manager(self.goal_size, self.horizon, self.dilation, self.precision),
             Worker(spec.action, self.memory_size, self.embedding_size, self.precision),
         )
@@ -144,16 +151,16 @@ class Feudal(Learner):
     def decide(
         self, network: FeudalNetwork, memory: Memory, row: TimeStep, noise: PyTree, greedy: bool
     ) -> tuple[Array, Memory, Decision]:
-        """The manager sets a goal, and the worker acts on the sum of the last c."""
+        """The manager sets a goal, and the worker acts on the mean of the last c."""
         gumbel, explores, random_goal = noise
         row, explored = jax.tree.map(lambda x: x[None], (row, explores & (not greedy)))
         percept = network.percept(row.obs)
         plan = network.manager(memory.past.pairs, percept, row.first)
         decision = Decision(plan.pairs, jnp.where(explored, random_goal, plan.goal), explored)
         past = _rows(_joined(memory.past, decision), slice(1, None))
-        goal_sum = recent_sum(past.goal, plan.pairs.seen, self.horizon)
+        pooled = pool(past.goal, plan.pairs.seen, self.horizon)
         worker, policy, _ = network.worker(
-            memory.worker, percept, goal_sum, row.first, row.action_mask
+            memory.worker, percept, pooled, row.first, row.action_mask
         )
         action = policy.mode() if greedy else policy.perturbed(gumbel)
         return action[0], Memory(past, worker), _rows(decision, 0)
@@ -166,7 +173,8 @@ class Feudal(Learner):
         progress: ArrayLike,
         axis_name: str | None,
     ) -> tuple[AgentState, Metrics]:
-        loss = functools.partial(self.loss, state, axis_name)
+        entropy_weight = self.entropy_weight * (1 - progress if self.anneal_entropy else 1)
+        loss = functools.partial(self.loss, state, entropy_weight, axis_name)
         optimizer = self.make_optimizer(progress * (1 - self.final_rate_share))
         model, metrics = fit(
             loss, state.shared["model"], optimizer, trajectory, axis_name=axis_name
@@ -179,7 +187,12 @@ class Feudal(Learner):
         return state.replace(shared={"model": model}, per_env=kept), metrics
 
     def loss(
-        self, state: AgentState, axis_name: str | None, params: PyTree, trajectory: Trajectory
+        self,
+        state: AgentState,
+        entropy_weight: ArrayLike,
+        axis_name: str | None,
+        params: PyTree,
+        trajectory: Trajectory,
     ) -> tuple[Array, Metrics]:
         """L = L_M + L_W + v_M L_VM + v_W L_VW - entropy_weight * H.
 
@@ -206,7 +219,7 @@ class Feudal(Learner):
             + terms["worker_loss"]
             + self.manager_value_weight * terms["manager_value_loss"]
             + self.worker_value_weight * terms["worker_value_loss"]
-            - self.entropy_weight * terms["entropy"]
+            - entropy_weight * terms["entropy"]
         )
         return loss, terms
 
@@ -253,9 +266,9 @@ class Feudal(Learner):
         if self.goal_gradient == "worker":
             gradient = (plan.goal - stop_gradient(plan.goal))[:-1]
             goals = goals.at[:-1].add(jnp.where(decisions.explored[..., None], 0, gradient))
-        goal_sums = recent_sum(goals, plan.pairs.seen[c:], c)
+        pooled = pool(goals, plan.pairs.seen[c:], c)
         _, policy, values = network.worker(
-            trajectory.start_memory.worker, percept[c:], goal_sums, steps.first, steps.action_mask
+            trajectory.start_memory.worker, percept[c:], pooled, steps.first, steps.action_mask
         )
 
         origins, next_states, done = self.transitions(rows, plan)

@@ -17,10 +17,11 @@ from jaxrl.networks.layers import Dense
 from jaxrl.networks.memory import Core, clear, lstm_update, unroll
 from jaxrl.spaces import Discrete, MultiDiscrete
 
-# Forget gates start nearly open, so that a cue outlasts the horizon before anything is learned.
-_FORGET_BIAS = 3.0
-# Factors on LeCun's deviation, by layer. A small embedding starts the policy near uniform.
-_GAINS = {"percept": 2.0, "state": 2.0, "embedding": 0.1}
+# The LSTMs start by forgetting little, so that a cue outlasts the horizon, and by writing little,
+# so that their cells do not saturate meanwhile.
+_FORGET_BIAS, _WRITE_BIAS = 3.0, -2.0
+# Factors on LeCun's deviation, by layer.
+_GAINS = {"percept": 2.0, "state": 2.0}
 
 
 class Pairs(NamedTuple):
@@ -31,11 +32,26 @@ class Pairs(NamedTuple):
     seen: Array  # [rows, ...]; the episode's rows so far, counted only as far as memory reaches
 
 
-def recent_sum(x: Array, seen: Array, count: int) -> Array:
-    """For each of the last len(seen) rows of x, the sum of its episode's latest `count` rows."""
+def pool(x: Array, seen: Array, count: int) -> Array:
+    """For each of the last len(seen) rows of x, the mean of the latest `count` rows.
+
+    Those from before its episode count as zero.
+    """
     start = len(x) - len(seen)
     terms = [clear(x[start - lag : len(x) - lag], seen <= lag) for lag in range(count)]
-    return functools.reduce(jnp.add, terms)
+    return functools.reduce(jnp.add, terms) / count
+
+
+class Percept(nn.Module):
+    """z, which the manager and the worker share."""
+
+    torso: nn.Module
+    normalize: bool
+
+    @nn.compact
+    def __call__(self, obs: Any) -> Array:
+        z = self.torso(obs).astype(jnp.float32)
+        return jax.nn.standardize(z) if self.normalize else z
 
 
 class DilatedLSTM(nn.Module):
@@ -97,7 +113,7 @@ class Manager(nn.Module):
         state = nn.relu(Dense(self.size, dtype=self.dtype, name="state")(percept))
         pairs = DilatedLSTM(self.size, self.dilation, self.dtype, name="core")(past, state, first)
         outputs = jnp.concatenate([past.hidden, pairs.hidden])
-        pooled = recent_sum(outputs, pairs.seen, self.horizon) / self.horizon
+        pooled = pool(outputs, pairs.seen, self.horizon)
         value = ValueHead(self.dtype, name="critic")(pooled)
         return Plan(pairs, state.astype(jnp.float32), unit(pooled), value)
 
@@ -112,13 +128,18 @@ class Worker(nn.Module):
 
     @nn.compact
     def __call__(
-        self, memory: Any, percept: Array, goal_sum: Array, first: Array, action_mask: Array | None
+        self,
+        memory: Any,
+        percept: Array,
+        pooled_goal: Array,
+        first: Array,
+        action_mask: Array | None,
     ) -> tuple[Any, Distribution, Array]:
         """The memory after [T, ...] rows, and the policy and value at each."""
         core = Core("lstm", self.size, self.dtype, _FORGET_BIAS, name="core")
         memory, output = core(memory, percept, first)
         # With a bias the worker could ignore the manager.
-        w = nn.Dense(self.embedding_size, use_bias=False, name="embedding")(goal_sum)
+        w = nn.Dense(self.embedding_size, use_bias=False, name="embedding")(pooled_goal)
         u = Dense(self.space.choices * self.embedding_size, 1.0, self.dtype, name="actions")(output)
         logits = (u.reshape(*w.shape[:-1], self.space.choices, -1) * w[..., None, :]).sum(-1)
         # The intrinsic return depends on the goal, so the critic sees it.
@@ -130,20 +151,22 @@ class Worker(nn.Module):
 class FeudalNetwork(nn.Module):
     """Its weights fall into "percept", "manager" and "worker"."""
 
-    percept: nn.Module
+    percept: Percept
     manager: Manager
     worker: Worker
 
     @nn.nowrap
     def initial_params(self, key: Array, use: Callable[["FeudalNetwork"], Any]) -> Any:
-        """LeCun-normal weights and zero biases, for all the layers that `use` calls."""
+        """LeCun-normal weights, and biases, for all the layers that `use` calls."""
         shapes = jax.eval_shape(lambda: self.init(key, method=use))["params"]
         leaves, structure = jax.tree.flatten_with_path(shapes)
 
         def draw(key: Array, path: tuple[Any, ...], shape: tuple[int, ...]) -> Array:
+            names = [part.key for part in path]
             if len(shape) == 1:
-                return jnp.zeros(shape, jnp.float32)
-            gain = next((_GAINS[part.key] for part in path if part.key in _GAINS), 1.0)
+                write_gates = shape[0] // 4 if "core" in names else 0
+                return jnp.zeros(shape, jnp.float32).at[:write_gates].set(_WRITE_BIAS)
+            gain = next((_GAINS[name] for name in names if name in _GAINS), 1.0)
             return gain * nn.initializers.lecun_normal()(key, shape, jnp.float32)
 
         keys = jax.random.split(key, len(leaves))

@@ -43,7 +43,9 @@ class KeyDoor(Env):
         start, offset, goal = jax.random.randint(key, (3,), 0, limits, jnp.int32)
         drawn = jnp.stack([start, (start + 1 + offset) % cells, goal])
         agent, key_cell, goal = jnp.stack(jnp.divmod(drawn, self.room), -1)
-        state = State(agent, key_cell, goal.at[1].add(self.room + 1), jnp.array(False), jnp.int32(0))
+        state = State(
+            agent, key_cell, goal.at[1].add(self.room + 1), jnp.array(False), jnp.int32(0)
+        )
         return state, TimeStep.start(self._observe(state), stats={"success": jnp.array(False)})
 
     def step(
