@@ -1,0 +1,128 @@
+"""A replay on the device: for each environment, a ring of its latest rows.
+
+Keep it in `AgentState.per_env`. Samples are `Trajectory`s, so the code that learns from a fresh
+window learns from a replayed one; one-step transitions are windows of length 1.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxrl import spaces
+from jaxrl.errors import BadInput
+from jaxrl.types import PyTree, Spec, TimeStep, Trajectory
+
+
+class Replay(struct.PyTreeNode):
+    """The latest `capacity` rows of each of B single-agent environments.
+
+    An observation is stored once, as the next row is its successor. The newest row therefore
+    becomes a transition only with the next `add`.
+    """
+
+    steps: TimeStep  # [B, capacity]; without stats and labels. Unwritten rows are `last`.
+    action: Array  # [B, capacity]
+    extras: PyTree  # [B, capacity]
+    head: Array  # [B]; the slot to write next, which holds the oldest row; all equal
+
+    @staticmethod
+    def create(spec: Spec, num_envs: int, capacity: int, extras: PyTree = None) -> "Replay":
+        """An empty replay. `extras` is an example of what `act` records, if that is to be kept."""
+        mask = None
+        if spec.action_mask and not isinstance(spec.action, spaces.Box):
+            mask = jnp.ones(spec.action.choices, bool)
+        row = TimeStep.after(spaces.zeros(spec.obs), 0.0, False, True, action_mask=mask)
+        steps, action, extras = jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (num_envs, capacity, *x.shape)),
+            (row, spaces.zeros(spec.action), extras),
+        )
+        return Replay(steps, action, extras, jnp.zeros(num_envs, jnp.int32))
+
+    @property
+    def capacity(self) -> int:
+        return self.steps.last.shape[1]
+
+    def add(self, trajectory: Trajectory) -> "Replay":
+        """Overwrites the oldest rows with the T that were acted on. Add every window, in order."""
+        length = len(trajectory.action)
+        if length > self.capacity:
+            raise BadInput(
+                f"A replay of {self.capacity} rows cannot take {length} at once. Make it larger."
+            )
+        slots = (self.head[0] + jnp.arange(length)) % self.capacity
+
+        def write(ring: Array, rows: Array) -> Array:
+            return ring.at[:, slots].set(
+                rows.swapaxes(0, 1).astype(ring.dtype), unique_indices=True
+            )
+
+        steps, action, extras = jax.tree.map(
+            write,
+            (self.steps, self.action, self.extras),
+            (
+                trajectory.before.replace(stats={}, labels={}),
+                trajectory.action,
+                None if self.extras is None else trajectory.extras,
+            ),
+        )
+        return Replay(steps, action, extras, (self.head + length) % self.capacity)
+
+    def sample(self, key: Array, count: int, length: int, axis_name: str | None) -> Trajectory:
+        """`count` windows from each environment, each starting at a uniformly drawn transition.
+
+        A window that meets its episode's end or the newest row stops there, as at a time limit:
+        that row is marked `last`, and repeated. So `valid` selects the real transitions, and none
+        if the environment has none yet.
+
+        Args:
+            key: The same on all devices. The draws do not depend on how many there are.
+            length: The transitions in a window.
+
+        Returns:
+            Steps [length + 1, B * count], with their actions and extras, but no memory or episodes.
+        """
+        draws = self._uniform(key, (count,), axis_name)
+        return self._windows(self._continues()[:, None], draws, length)
+
+    def sample_skewed(
+        self, key: Array, count: int, length: int, axis_name: str | None
+    ) -> Trajectory:
+        """As `sample`, but every window is whole, and its last reward is non-zero with probability
+        1/2 (Jaderberg et al. 2016). An environment that has only one kind gives that kind."""
+        continues = self._continues()
+        whole = jnp.stack([jnp.roll(continues, -i, 1) for i in range(length)]).all(0)
+        rewarding = jnp.roll(self.steps.reward != 0, -length, 1)
+        coins, draws = self._uniform(key, (2, count), axis_name).swapaxes(0, 1)
+        pools = whole[:, None] & (rewarding[:, None] == (coins < 0.5)[..., None])
+        pools = jnp.where(pools.any(-1, keepdims=True), pools, whole[:, None])
+        return self._windows(pools, draws, length)
+
+    def _continues(self) -> Array:
+        """[B, capacity]: whether the next slot holds this row's successor."""
+        newest = (self.head[:, None] - 1) % self.capacity
+        return ~self.steps.last & (jnp.arange(self.capacity) != newest)
+
+    def _uniform(self, key: Array, shape: tuple[int, ...], axis_name: str | None) -> Array:
+        """[B, *shape], from each environment's global index."""
+        envs = len(self.head)
+        device = 0 if axis_name is None else jax.lax.axis_index(axis_name)
+        return jax.vmap(lambda index: jax.random.uniform(jax.random.fold_in(key, index), shape))(
+            device * envs + jnp.arange(envs)
+        )
+
+    def _windows(self, pools: Array, draws: Array, length: int) -> Trajectory:
+        """The windows whose starts uniform `draws` [B, count] pick from [B, count, capacity]."""
+        ranks = pools.cumsum(-1)
+        sizes = jnp.broadcast_to(ranks[..., -1], draws.shape)
+        starts = (ranks <= (draws * sizes).astype(jnp.int32)[..., None]).sum(-1).ravel()
+        envs = jnp.arange(len(draws)).repeat(draws.shape[1])
+        offsets = jnp.arange(length + 1)[:, None]
+        continues = self._continues()[envs, (starts + offsets) % self.capacity]
+        last = (~continues | (sizes == 0).ravel()).cumsum(0) > 0
+        slots = (starts + jnp.minimum(offsets, (~last).sum(0))) % self.capacity
+        steps = jax.tree.map(lambda ring: ring[envs, slots], self.steps).replace(last=last)
+        action, extras = jax.tree.map(
+            lambda ring: ring[envs, slots[:-1]], (self.action, self.extras)
+        )
+        return Trajectory(steps, action, extras, None, None, jnp.zeros_like(last[1:]), {})
