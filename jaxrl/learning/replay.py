@@ -53,9 +53,8 @@ class Replay(struct.PyTreeNode):
         slots = (self.head[0] + jnp.arange(length)) % self.capacity
 
         def write(ring: Array, rows: Array) -> Array:
-            return ring.at[:, slots].set(
-                rows.swapaxes(0, 1).astype(ring.dtype), unique_indices=True
-            )
+            rows = rows.swapaxes(0, 1).astype(ring.dtype)
+            return jnp.asarray(ring).at[:, slots].set(rows, unique_indices=True)
 
         steps, action, extras = jax.tree.map(
             write,
