@@ -85,6 +85,7 @@ class I2A(Learner):
     model_channels: int = inherited(ModelFitting, "channels", 64)
     model_blocks: int = inherited(ModelFitting, "blocks", 2)
     model_wide_kernel: int = inherited(ModelFitting, "wide_kernel", 10)
+    model_head_size: int = inherited(ModelFitting, "head_size", 256)
     model_event_weight: float = inherited(ModelFitting, "event_weight", 0.1)
     model_exploration: float = inherited(ModelFitting, "exploration", 0.1)
 
@@ -233,7 +234,9 @@ class I2A(Learner):
             channels, self.encoder, self.encoder_size, self.encode_backward, dtype
         )
         codes = _actions(spec) if self.full_rollout else 1
-        return self._a2c(module=ImaginationTorso(encoder, codes, channels, self.hidden_sizes, dtype))
+        return self._a2c(
+            module=ImaginationTorso(encoder, codes, channels, self.hidden_sizes, dtype)
+        )
 
     def fitting(self) -> ModelFitting:
         """The agent of the second stage, which holds that of the first."""
@@ -246,6 +249,7 @@ class I2A(Learner):
             channels=self.model_channels,
             blocks=self.model_blocks,
             wide_kernel=self.model_wide_kernel,
+            head_size=self.model_head_size,
             event_weight=self.model_event_weight,
             exploration=self.model_exploration,
         )
@@ -273,6 +277,6 @@ def _take_model(previous: AgentState, fresh: AgentState) -> AgentState:
     if jax.tree.map(jnp.shape, given) != jax.tree.map(jnp.shape, own):
         raise BadInput(
             "That run's environment model has another size. Keep its maze, model_channels, "
-            "model_blocks and model_wide_kernel."
+            "model_blocks, model_wide_kernel and model_head_size."
         )
     return fresh.replace(shared=fresh.shared | {"environment_model": given})

@@ -24,6 +24,7 @@ class ModelFitting(Learner):
     channels: int = static(64, "The environment model's width.", low=4)
     blocks: int = static(2, "The environment model's blocks.", low=1)
     wide_kernel: int = static(10, "The side of the kernel in a block's wide branch.", low=1)
+    head_size: int = static(256, "The width of the layer before each cell's class.", low=1)
     event_weight: float = traced(0.1, "The weight of the event loss beside the frame's.", low=0)
     exploration: float = traced(
         0.1, "The share of random actions in the play that the model learns from.", low=0, high=1
@@ -32,7 +33,7 @@ class ModelFitting(Learner):
     def network(self, spec: Spec) -> EnvironmentModel:
         assert isinstance(spec.action, spaces.Discrete)
         classes, events = (len(spec.constants[name]) for name in ("palette", "event_rewards"))
-        sizes = self.channels, self.blocks, self.wide_kernel
+        sizes = self.channels, self.blocks, self.wide_kernel, self.head_size
         return EnvironmentModel(spec.action.n, classes, events, *sizes, self.precision)
 
     def initial_params(self, spec: Spec, key: Array) -> PyTree:

@@ -7,6 +7,7 @@ from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from jaxrl.losses.masking import masked_mean, same_shape, selected
+from jaxrl.losses.softmax import log_softmax, row_sum
 
 
 def distillation_loss(
@@ -84,4 +85,4 @@ def _rows(x: ArrayLike, mask: ArrayLike | None, trailing: int) -> Array:
 
 
 def _cross_entropy(logits: Array, targets: Array) -> Array:
-    return -(targets * jnp.where(targets > 0, jax.nn.log_softmax(logits), 0)).sum(-1)
+    return -row_sum(targets * jnp.where(targets > 0, log_softmax(logits), 0))

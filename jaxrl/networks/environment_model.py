@@ -1,5 +1,7 @@
 """I2A's environment model: from a frame and an action to the next frame and its events."""
 
+import math
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -18,15 +20,14 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        def conv(x: Array, features: int, size: int) -> Array:
-            return nn.relu(Conv(features, size, padding="SAME", dtype=self.dtype)(x))
+        def conv(x: Array, size: int) -> Array:
+            return nn.relu(Conv(x.shape[-1], size, padding="SAME", dtype=self.dtype)(x))
 
-        pooled = jnp.broadcast_to(x.max((-3, -2), keepdims=True), x.shape)
-        injected = jnp.concatenate([x, pooled], -1)
         quarter, half = self.channels // 4, self.channels // 2
-        wide = conv(conv(injected, quarter, 1), quarter, self.wide_kernel)
-        narrow = conv(conv(injected, half, 1), half, 3)
-        joined = conv(jnp.concatenate([wide, narrow], -1), self.channels, 1)
+        pooled = x.max((-3, -2), keepdims=True)
+        wide = conv(_per_cell([x, pooled], quarter, self.dtype), self.wide_kernel)
+        narrow = conv(_per_cell([x, pooled], half, self.dtype), 3)
+        joined = _per_cell([wide, narrow], self.channels, self.dtype)
         return jnp.concatenate([joined, x], -1)
 
 
@@ -39,21 +40,25 @@ class EnvironmentModel(nn.Module):
     channels: int = 64
     blocks: int = 2
     wide_kernel: int = 10
+    head_size: int = 256
     dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, frame: Array, action: Array) -> tuple[Array, Array]:
         """[..., H, W, 3], [...] -> logits [..., H, W, classes] and [..., events]."""
-
-        def per_cell(x: Array, features: int) -> Array:
-            return nn.relu(Dense(features, dtype=self.dtype)(x))
-
-        chosen = jax.nn.one_hot(action, self.actions, dtype=frame.dtype)[..., None, None, :]
-        planes = jnp.broadcast_to(chosen, (*frame.shape[:-1], self.actions))
-        x = per_cell(jnp.concatenate([frame, planes], -1), self.channels)
+        chosen = jax.nn.one_hot(action, self.actions)[..., None, None, :]
+        x = _per_cell([frame, chosen], self.channels, self.dtype)
         for _ in range(self.blocks):
             x = Block(self.channels, self.wide_kernel, self.dtype)(x)
-        cells = Dense(self.classes, 1.0, self.dtype)(per_cell(x, 4 * self.channels))
-        x = per_cell(per_cell(x, self.channels), self.channels)
+        cells = Dense(self.classes, 1.0, self.dtype)(_per_cell([x], self.head_size, self.dtype))
+        for _ in range(2):
+            x = _per_cell([x], self.channels, self.dtype)
         events = Dense(self.events, 0.1, self.dtype)(jax.lax.collapse(x, -3))
         return cells.astype(jnp.float32), events.astype(jnp.float32)
+
+
+def _per_cell(parts: list[Array], features: int, dtype: DTypeLike) -> Array:
+    """A 1 x 1 convolution and ReLU of the parts side by side. Each is projected by itself, so a
+    part that is the same in every cell is never spread over the grid."""
+    gain = math.sqrt(2 / len(parts))
+    return nn.relu(sum(Dense(features, gain, dtype)(part) for part in parts))

@@ -64,10 +64,22 @@ def maze(rows: int, columns: int) -> np.ndarray:
         if row <= rows // 2 and column <= columns // 2:
             denser = walls.copy()
             denser[np.ix_([row, -1 - row], [column, -1 - column])] = True
-            exits = sum(~np.roll(denser, move, (0, 1)) for move in HEADINGS)
-            if np.all(denser | (exits >= 2)):  # ghosts never reverse, so no dead ends
+            if _is_playable(~denser):
                 walls = denser
     return walls
+
+
+def _is_playable(free: np.ndarray) -> bool:
+    """Whether all cells connect, with no dead end to trap a ghost, which never reverses."""
+    reached = np.zeros_like(free)
+    reached[1, 1] = True
+    while (frontier := free & ~reached & (_neighbours(reached) > 0)).any():
+        reached |= frontier
+    return bool(np.all(~free | (reached & (_neighbours(free) >= 2))))
+
+
+def _neighbours(cells: np.ndarray) -> np.ndarray:
+    return np.sum([np.roll(cells, move, (0, 1)) for move in HEADINGS], 0)
 
 
 class MiniPacman(Env):
