@@ -4,7 +4,6 @@ All three get the same number of frames, counting those of I2A's earlier stages.
 --out are kept, and interrupted ones go on.
 """
 
-import csv
 import json
 from pathlib import Path
 from typing import Any, Literal
@@ -24,8 +23,11 @@ from jaxrl.training.loop import collect
 from jaxrl.types import Agent, AgentState, Env, TrainState, Trajectory
 
 ROOT = Path(__file__).parent.parent
+PRESETS = {"small": "small", "full": None}
 AT_ONCE = 8  # episodes; a small group does not wait long for its longest
-WINDOWS, SHOWN = 100, 8
+WINDOWS = 100  # of held-out play
+SHOWN = 8  # frames in the picture
+POINTS = 45  # on each curve
 
 
 class Shuffled(I2A):
@@ -89,6 +91,14 @@ def draw_imagination(agent: I2A, state: TrainState, windows: Trajectory, out: Pa
     Image.fromarray(enlarge(255 * sheet, 1000)).save(out)
 
 
+def row(label: str, samples: jax.Array) -> str:
+    """Prints and returns a line of the table."""
+    values = np.asarray(samples)[np.isfinite(samples)]
+    line = f"{label},{values.mean():.4g},{values.std(ddof=1) / np.sqrt(len(values)):.2g}"
+    print(line, flush=True)
+    return line
+
+
 def main(
     size: Literal["small", "full"] = "small",
     mode: str = "regular",
@@ -96,40 +106,34 @@ def main(
     episodes: int = 128,
     out: Path = Path("runs"),
 ) -> None:
-    name, stem = f"MiniPacman-{mode}", f"i2a-{size}-{mode}"
-    common = {"preset": "small" if size == "small" else None, "seed": seed}
-    config = resolve("i2a", name, preset=common["preset"])
-    env = config.make_env({})
-    frames = sum(stage.steps for stage in config.make_agent({}).stages(config.run.steps))
-    folders = [out / f"{stem}-{seed}" / each for each in ("i2a", "copy-model", "a2c")]
-    agent, state = trained(folders[0], "i2a", name, **common)
-    key, shuffled = jax.random.key(seed + 1), Shuffled(**vars(agent))
-    intact = shuffled.replace(shuffled=False)
-    players = {
-        "untrained": (intact, jaxrl.init(agent, env, key)),
-        "i2a": (intact, state),
-        "i2a_shuffled": (shuffled, state),
-        "copy_model": trained(folders[1], "i2a", name, copy_model=True, steps=frames, **common),
-        "a2c": trained(folders[2], "a2c", name, steps=frames, **common),
-    }
+    name, stem, preset = f"MiniPacman-{mode}", f"i2a-{size}-{mode}", PRESETS[size]
+    config = resolve("i2a", name, preset=preset)
+    env, images, key = config.make_env({}), ROOT / "docs" / "images", jax.random.key(seed + 1)
     keys = jax.random.split(key, -(-episodes // AT_ONCE))
-    samples = {f"return_{label}": returns(*player, env, keys) for label, player in players.items()}
+    frames = sum(stage.steps for stage in config.make_agent({}).stages(config.run.steps))
+    common = {"preset": preset, "seed": seed, "log_every": frames // POINTS}
+    folders = [out / f"{stem}-{seed}" / each for each in ("i2a", "a2c", "copy-model")]
+
+    agent, state = trained(folders[0], "i2a", name, **common)
+    shuffled = Shuffled(**vars(agent))
+    intact = shuffled.replace(shuffled=False)
+    rows = [
+        row("return_i2a", returns(intact, state, env, keys)),
+        row("return_i2a_shuffled", returns(shuffled, state, env, keys)),
+        row("return_untrained", returns(intact, jaxrl.init(agent, env, key), env, keys)),
+    ]
     figures, windows = jax.device_get(held_out(agent, state, env))
-    samples |= {label: values for label, values in figures.items() if label.endswith("accuracy")}
-
-    rows = [("figure", "mean", "standard_error")]
-    for label, values in samples.items():
-        values = np.asarray(values)[np.isfinite(values)]
-        error = values.std(ddof=1) / np.sqrt(len(values))
-        rows.append((label, f"{values.mean():.4g}", f"{error:.2g}"))
-    print(*map("\t".join, rows), sep="\n")
-    with open(ROOT / "experiments" / "results" / f"{stem}.csv", "w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(rows)
-
-    images = ROOT / "docs" / "images"
-    jaxrl.runs.plot(folders, images / f"{stem}.png")
+    rows += [row(label, x) for label, x in figures.items() if label.endswith("accuracy")]
     draw_imagination(agent, state, windows, images / f"{stem}-imagined.png")
     jaxrl.runs.record(agent, state, env, key, images / f"{stem}.gif", max_length=200)
+
+    a2c = trained(folders[1], "a2c", name, steps=frames, **common)
+    rows.append(row("return_a2c", returns(*a2c, env, keys)))
+    copy = trained(folders[2], "i2a", name, copy_model=True, steps=frames, **common)
+    rows.append(row("return_copy_model", returns(*copy, env, keys)))
+    jaxrl.runs.plot(folders, images / f"{stem}.png")
+    table = "\n".join(["figure,mean,standard_error", *rows, ""])
+    (ROOT / "experiments" / "results" / f"{stem}.csv").write_text(table)
 
 
 if __name__ == "__main__":
