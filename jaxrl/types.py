@@ -217,6 +217,13 @@ class Env(Settings):
         """Draws a state as [height, width, 3] uint8, on the host. `extras` come from `act`."""
         raise BadInput(f"{type(self).__name__} cannot be drawn. Give it a `render` method.")
 
+    def describe(self, state: PyTree) -> str | None:
+        """What an episode that ended in this state arrived at, as a line for the run's report.
+
+        It runs on the host. Return None for every state or for none.
+        """
+        return None
+
 
 class Agent(Settings):
     """An algorithm and its settings, among them `learning_rate`, `num_envs`, `rollout_length`."""

@@ -1,25 +1,43 @@
 """The agents, and the wrappers that add to any of them."""
 
 from jaxrl.agents.a2c import A2C
+from jaxrl.agents.curiosity import Curious
+from jaxrl.agents.feudal import Feudal
+from jaxrl.agents.i2a import I2A
+from jaxrl.agents.ic3net import IC3Net
+from jaxrl.agents.librarian import Librarian
 from jaxrl.agents.normalize import NormalizeObservations, NormalizeRewards
 from jaxrl.agents.ppo import PPO
+from jaxrl.agents.unreal import Unreal
 from jaxrl.learning.wrapper import AgentWrapper
 from jaxrl.types import Agent
 
 __all__ = [
     "A2C",
+    "I2A",
     "PPO",
+    "Curious",
+    "Feudal",
+    "IC3Net",
+    "Librarian",
     "NormalizeObservations",
     "NormalizeRewards",
+    "Unreal",
 ]
 
 # The names that the command line, config files and the contract tests know.
 AGENTS: dict[str, type[Agent]] = {
     "a2c": A2C,
     "ppo": PPO,
+    "ic3net": IC3Net,
+    "feudal": Feudal,
+    "librarian": Librarian,
+    "i2a": I2A,
+    "unreal": Unreal,
 }
 # Each name is a switch, and the prefix of that wrapper's settings. The first is the innermost.
 WRAPPERS: dict[str, type[AgentWrapper]] = {
+    "curiosity": Curious,
     "normalize_rewards": NormalizeRewards,
     "normalize_observations": NormalizeObservations,
 }

@@ -1,5 +1,6 @@
 """What the command line prints when a run ends."""
 
+import collections
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
@@ -37,6 +38,7 @@ def conclude(summary: dict[str, Any], folder: str) -> int:
             print(f"Stopped and saved. To go on:\n  {command}")
         else:
             _print_ranking(summary["runs"])
+            _print_outcomes(summary["runs"])
             print(
                 f"{summary['steps_per_second']:,.0f} steps/s over {summary['train_seconds']:.1f} s"
                 f", after {summary['compile_seconds']:.1f} s of compiling. Saved in {folder}"
@@ -68,3 +70,10 @@ def _print_ranking(runs: list[dict[str, Any]]) -> None:
     skip = 0 if runs[0]["overrides"] else 2
     print("Final evaluation" + (", median over seeds:" if len(runs) > len(groups) else ":"))
     print_table(columns[skip:], ([str(n), *row][skip:] for n, (_, row) in enumerate(ranked, 1)))
+
+
+def _print_outcomes(runs: list[dict[str, Any]]) -> None:
+    """What the greedy policies arrived at, the commonest first."""
+    counts = collections.Counter(run["outcome"] for run in runs if "outcome" in run)
+    for text, count in counts.most_common():
+        print(f"Greedy {text}" + (f" in {count} of {len(runs)} runs" if len(runs) > 1 else ""))

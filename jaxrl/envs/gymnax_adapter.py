@@ -89,9 +89,14 @@ def make_gymnax(name: str, options: dict[str, Any]) -> GymnaxEnv:
     env = _construct(name)
     arguments = _arguments(type(env))
     known = {**_parameters(env.default_params), **arguments}
-    options = _parse_options(known, options)
-    env = _construct(name, **{key: options.pop(key) for key in arguments if key in options})
-    return from_gymnax(env, None, options)
+    parsed = _parse_options(known, options)
+    try:
+        env = _construct(name, **{key: parsed.pop(key) for key in arguments if key in parsed})
+        return from_gymnax(env, None, parsed)
+    except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
+        if not options:
+            raise
+        raise BadInput(f"{name} does not work with {options}: {error}") from error
 
 
 @functools.cache
@@ -113,7 +118,9 @@ def _parameters(params: Any) -> dict[str, Setting]:
         if field.name in known and field.type in (float, "float"):
             known[field.name] = Setting(field.name, float)
     if "max_steps_in_episode" in known:
-        known["max_steps_in_episode"] = Setting("max_steps_in_episode", int, metadata={"low": 1})
+        known["max_steps_in_episode"] = Setting(
+            "max_steps_in_episode", int, None, {"low": 1, "below": 2**31}
+        )
     return known
 
 

@@ -44,12 +44,18 @@ class EnvWrapper(Env):
     def render(self, state: PyTree, extras: PyTree = None) -> np.ndarray:
         return self.env.render(state, extras)
 
+    def describe(self, state: PyTree) -> str | None:
+        return self.env.describe(state)
+
 
 class StatefulWrapper(EnvWrapper):
     """Its state is (the wrapped environment's, its own)."""
 
     def render(self, state: PyTree, extras: PyTree = None) -> np.ndarray:
         return self.env.render(state[0], extras)
+
+    def describe(self, state: PyTree) -> str | None:
+        return self.env.describe(state[0])
 
 
 class TimeLimit(StatefulWrapper):

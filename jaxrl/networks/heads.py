@@ -23,6 +23,16 @@ def policy_noise(space: Space, key: Array) -> Array:
     return jax.random.gumbel(key, (space.choices,), jnp.float32)
 
 
+def categorical(
+    space: Discrete | MultiDiscrete, logits: Array, action_mask: Array | None
+) -> Distribution:
+    """The distribution over the allowed actions that [..., space.choices] logits give."""
+    joined = Categorical(logits).masked(action_mask)
+    if isinstance(space, Discrete):
+        return joined
+    return MultiCategorical.split(joined.logits, space.sizes)
+
+
 class PolicyHead(nn.Module):
     """The distribution that suits an action space."""
 
@@ -39,11 +49,8 @@ class PolicyHead(nn.Module):
             return Dense(size, 0.01, self.dtype, name=name)(x).astype(jnp.float32)
 
         space = self.space
-        if isinstance(space, Discrete):
-            return Categorical(outputs(space.n, "logits")).masked(action_mask)
-        if isinstance(space, MultiDiscrete):
-            joined = Categorical(outputs(sum(space.sizes), "logits")).masked(action_mask)
-            return MultiCategorical.split(joined.logits, space.sizes)
+        if not isinstance(space, Box):
+            return categorical(space, outputs(space.choices, "logits"), action_mask)
         size = math.prod(space.shape)
         mean = outputs(size, "mean")
         log_std = jnp.broadcast_to(jnp.log(initial_std), mean.shape)

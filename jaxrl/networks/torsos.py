@@ -14,11 +14,12 @@ from jaxrl.errors import BadInput
 from jaxrl.networks.layers import ACTIVATIONS, Activation, Conv, Dense
 from jaxrl.spaces import Box, Discrete, MultiDiscrete, Space
 
-TorsoKind = Literal["auto", "mlp", "conv", "nature"]
+TorsoKind = Literal["auto", "mlp", "conv", "a3c", "nature"]
 
 # (features, size, stride) of each layer, and the smallest side that they fit.
 _CONVOLUTIONS = {
     "conv": ([(16, 3, 1), (32, 3, 2)], 5),
+    "a3c": ([(16, 8, 4), (32, 4, 2)], 20),
     "nature": ([(32, 8, 4), (64, 4, 2), (64, 3, 1)], 36),
 }
 _LARGEST_FLAT_SIDE = 10  # MinAtar's grids, on which an MLP scores as well and runs faster

@@ -42,6 +42,9 @@ class RunSettings(Settings):
     eval_episodes: int | None = static(
         None, "Episodes in an evaluation; none is 128, or fewer if slow.", low=1, high=1_000_000
     )
+    reuse: str | None = static(
+        None, "A run folder whose trained agent takes the place of the earlier stages."
+    )
     tensorboard: bool = static(True, "Write TensorBoard event files.")
 
 

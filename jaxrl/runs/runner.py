@@ -15,6 +15,7 @@ from jaxrl.runs.folder import Folder, write_json, write_whole
 from jaxrl.runs.logs import Callback, Logs
 from jaxrl.runs.plan import Run, check_wave, list_runs, make_waves
 from jaxrl.runs.plotting import draw_own_curve
+from jaxrl.runs.reuse import reused_state
 from jaxrl.runs.stopping import largest, stop_requests
 from jaxrl.runs.summary import add_timings, add_wave, new_summary
 from jaxrl.runs.wave import Session, Wave
@@ -52,6 +53,8 @@ def run(
         resolved = resolved.updated(log_every=-(-resolved.run.steps // _LOG_ROWS))
     runs = list_runs(resolved)
     waves = make_waves(resolved, runs)
+    if resolved.run.reuse is not None:
+        reused_state(resolved, runs)  # refuses an unsuitable run before the folder is made
     return _execute(resolved, runs, waves, folder, Display(quiet), callback, is_new=True)
 
 

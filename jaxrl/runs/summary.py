@@ -14,6 +14,8 @@ from jaxrl.runs.config import FORMAT, Config
 from jaxrl.runs.folder import Folder
 from jaxrl.runs.plan import Run
 from jaxrl.runs.wave import Wave
+from jaxrl.training.evaluation import outcome
+from jaxrl.training.program import select
 
 
 def system() -> dict[str, Any]:
@@ -73,6 +75,9 @@ def add_wave(summary: dict[str, Any], wave: Wave, reached_end: bool) -> None:
             entry["status"] = "finished"
             for kind, figures in scores.items():
                 entry[kind] = {name: float(values[index]) for name, values in figures.items()}
+            state = select(standing.latest, index)
+            if text := outcome(run.agent, state, run.env, jax.random.key(run.seed)):
+                entry["outcome"] = text
 
 
 def add_timings(summary: dict[str, Any], wave: Wave) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxrl.errors import BadInput
 from jaxrl.runs.folder import write_whole
 from jaxrl.training.evaluation import begin, check_playable, proceed
+from jaxrl.training.keys import pack, unpack
 from jaxrl.types import Agent, Env, TrainState
 
 _SHORTEST_SECONDS = 3  # a brief episode is slowed down to last this long
@@ -35,7 +36,7 @@ def record(
     step = proceed if env.on_host else jax.jit(proceed, static_argnums=5)
     frames, extras = [], None
     while True:
-        shown = jax.tree.map(lambda x: np.asarray(x)[0], (games.play[0], extras))
+        shown = unpack(jax.tree.map(lambda x: np.asarray(x)[0], pack((games.play[0], extras))))
         # Reduced to a GIF's 256 colours at once, frames take a quarter of the memory.
         frames.append(Image.fromarray(env.render(*shown)).quantize())
         if games.over[0] or len(frames) > max_length:

@@ -15,11 +15,12 @@ from jaxrl.runs.display import Display, warn
 from jaxrl.runs.folder import Folder, write_whole
 from jaxrl.runs.logs import Logs
 from jaxrl.runs.plan import Run, stage_programs
+from jaxrl.runs.reuse import reused_state
 from jaxrl.runs.standing import Standing, where
 from jaxrl.runs.stopping import largest
 from jaxrl.training.chunk import Totals
 from jaxrl.training.loop import FAULTS
-from jaxrl.training.program import Program, select
+from jaxrl.training.program import Program, select, stack
 from jaxrl.training.trainer import iterations_for
 from jaxrl.types import Stage, TrainState
 
@@ -85,7 +86,12 @@ class Wave:
     def _restored(self) -> Standing:
         programs, logs = [program for _, program in self.stages], self.session.logs
         found = self.checkpoints.restore(warn)
-        if found is None:
+        if found is None and self.settings.reuse is not None:
+            previous = stack([reused_state(self.session.config, self.runs)] * len(self.runs))
+            index, (stage, program) = len(programs) - 1, self.stages[-1]
+            standing = Standing.at_start(program.init(index, stage, previous))
+            standing.stage = index
+        elif found is None:
             standing = Standing.at_start(programs[0].init())
         else:
             standing = Standing.from_saved(found[1], programs)

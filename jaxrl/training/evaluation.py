@@ -64,7 +64,19 @@ def evaluate(
                 break
         return games.figures
     kept = batching.persistent(state.actors.env_state)
-    return _evaluate(agent, state.agent, env, kept, key, episodes, greedy, max_length)
+    return _play(agent, state.agent, env, kept, key, episodes, greedy, max_length).figures
+
+
+def outcome(agent: Agent, state: TrainState, env: Env, key: Array) -> str | None:
+    """`env.describe` at the end of one greedy episode. None is played if it has nothing to say."""
+
+    def described(states: PyTree) -> str | None:
+        return env.describe(jax.tree.map(lambda x: x[0], jax.device_get(states)))
+
+    if env.on_host or described(state.actors.env_state) is None:
+        return None
+    kept = batching.persistent(state.actors.env_state)
+    return described(_play(agent, state.agent, env, kept, key, 1, True, MAX_LENGTH).play[0])
 
 
 def check_playable(state: AgentState, env: Env, episodes: int) -> None:
@@ -132,7 +144,7 @@ def _count(
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6))
-def _evaluate(
+def _play(
     agent: Agent,
     state: AgentState,
     env: Env,
@@ -141,9 +153,9 @@ def _evaluate(
     episodes: int,
     greedy: bool,
     limit: int,
-) -> dict[str, Array]:
+) -> Games:
     return jax.lax.while_loop(
         lambda games: ~games.over.all() & (games.time < limit),
         lambda games: proceed(agent, state, env, games, key, greedy)[0],
         begin(agent, env, key, episodes, kept),
-    ).figures
+    )

@@ -90,6 +90,8 @@ def test_an_action_mask_comes_out_of_the_observation():
         ("CartPole-v1", {"gravity": float("nan")}, "finite"),
         ("CartPole-v1", {"max_steps_in_episode": 0}, "at least 1"),
         ("CartPole-v1", {"frame_stack": 0}, "at least 1"),
+        ("CartPole-v1", {"max_steps_in_episode": 1e10}, "below"),
+        ("Catch-bsuite", {"rows": 0}, "does not work with"),
         ("MNISTBandit-bsuite", {}, "downloads"),
         ("no_such_module:make", {}, "Cannot import 'no_such_module'"),
         ("tests.probes:Clok", {}, "Did you mean 'Clock'"),
