@@ -59,18 +59,17 @@ def goal_rewards(
     same_shape(terminated=terminated, truncated=truncated)
     terminated = jnp.asarray(terminated, bool)
     done = terminated | jnp.asarray(truncated, bool)
-    states, next_states, goals = wide(states), wide(next_states), unit(wide(goals))
-    _check_window(states, done, horizon)
+    old, new, aims = stop_gradient((wide(states), wide(next_states), unit(wide(goals))))
+    _check_window(old, done, horizon)
     time, ends = jnp.arange(len(done)), jnp.cumsum(done, 0) - done  # ends before each row
 
     def add(lag: Array, total: Array) -> Array:
         earlier = jnp.maximum(time - lag, 0)
         within = ((ends[earlier] == ends).T & (time >= lag)).T
-        cosines = (unit(next_states - states[earlier]) * goals[earlier]).sum(-1)
+        cosines = (unit(new - old[earlier]) * aims[earlier]).sum(-1)
         return total + jnp.where(within, cosines, 0)
 
-    states, next_states, goals = stop_gradient((states, next_states, goals))
-    zeros = jnp.zeros(done.shape, jnp.result_type(states, next_states, goals))
+    zeros = jnp.zeros(done.shape, jnp.result_type(old, new, aims))
     return jnp.where(terminated, 0, jax.lax.fori_loop(0, horizon, add, zeros) / horizon)
 
 
