@@ -80,8 +80,9 @@ def draw_imagination(agent: I2A, state: TrainState, windows: Trajectory, out: Pa
     """Real frames above those that the model imagines from the first, given the same actions."""
     spec, params = state.agent.spec, state.agent.shared["environment_model"]
     predict, palette = jax.jit(agent.fitting().predict, static_argnums=0), spec.constants["palette"]
-    frames, actions = (np.concatenate(x[:, :, 0]) for x in (windows.before.obs, windows.action))
-    start = np.concatenate(windows.before.first[:, :, 0]).argmax()  # of the first new episode
+    rows = windows.steps.obs[:, :-1], windows.steps.first[:, :-1], windows.action  # [WINDOWS, T, B]
+    frames, first, actions = (np.concatenate(x[:, :, 0]) for x in rows)
+    start = first.argmax()  # of the first new episode
     real, imagined = frames[start : start + SHOWN], [frames[start]]
     for action in actions[start : start + SHOWN - 1]:
         cells = predict(spec, params, imagined[-1], action)[0].argmax(-1)
