@@ -149,7 +149,7 @@ def test_no_gradient_passes_between_the_policy_and_the_module():
             metrics = learn(WITNESSED, state.replace(shared=shared))[1]
             return metrics["loss"], metrics["curiosity_loss"]
 
-        return jax.jacfwd(both, (0, 1))(1.0, 1.0)
+        return jax.jacrev(both, (0, 1))(1.0, 1.0)
 
     assert (np.array(slopes(start())) != 0).tolist() == [[True, False], [False, True]]
 
