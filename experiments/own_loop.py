@@ -1,4 +1,4 @@
-"""A linear actor-critic on gymnax's CartPole, in a loop of its own that takes only our losses.
+"""A linear policy on gymnax's CartPole, in a loop of its own that takes only our losses.
 
 gymnax resets in the step that ends an episode, so the true successor comes from its `info`.
 """
@@ -11,17 +11,20 @@ import optax
 from jaxrl import losses
 
 ENVS, STEPS, UPDATES = 32, 32, 400
-env, env_params = gymnax.make("CartPole-v1")
-optimizer = optax.adam(0.03)
+SCALE = jnp.array([2.4, 2.0, 0.2, 2.0])
+env, _ = gymnax.make("CartPole-v1")
+optimizer = optax.adam(0.05)
 
 
 def value(params: dict, obs: jax.Array) -> jax.Array:
-    return 10 * (jnp.concatenate([obs**2, jnp.ones_like(obs[..., :1])], -1) @ params["value"])
+    """A quadratic form in the scaled observation and a constant."""
+    x = jnp.concatenate([obs / SCALE, jnp.ones_like(obs[..., :1])], -1)
+    return 10 * ((x @ params["value"]) * x).sum(-1)
 
 
 def loss(params: dict, window: tuple) -> jax.Array:
     obs, actions, rewards, next_obs, terminated, truncated = window
-    logits, values = obs @ params["policy"], value(params, obs)
+    logits, values = obs / SCALE @ params["policy"], value(params, obs)
     advantages, targets = losses.gae(
         rewards, values, value(params, next_obs), terminated, truncated, gamma=0.98, lam=0.95
     )
@@ -38,7 +41,7 @@ def update(carry: tuple, key: jax.Array) -> tuple:
 
     def step(play: tuple, key: jax.Array) -> tuple:
         (obs, state), keys = play, jax.random.split(key, ENVS + 1)
-        actions = jax.random.categorical(keys[0], obs @ params["policy"])
+        actions = jax.random.categorical(keys[0], obs / SCALE @ params["policy"])
         *play, rewards, terminated, truncated, info = jax.vmap(env.step)(keys[1:], state, actions)
         return tuple(play), (
             obs,
@@ -57,7 +60,7 @@ def update(carry: tuple, key: jax.Array) -> tuple:
 
 def main() -> None:
     reset_key, key = jax.random.split(jax.random.key(0))
-    params = {"policy": jnp.zeros((4, 2)), "value": jnp.zeros(5)}
+    params = {"policy": jnp.zeros((4, 2)), "value": jnp.zeros((5, 5))}
     carry = params, optimizer.init(params), jax.vmap(env.reset)(jax.random.split(reset_key, ENVS))
     _, endings = jax.lax.scan(update, carry, jax.random.split(key, UPDATES))
     for part, counts in enumerate(jnp.split(endings, 5), 1):

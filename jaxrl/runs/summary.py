@@ -46,7 +46,9 @@ def new_summary(config: Config, runs: list[Run], folder: Folder) -> dict[str, An
     entries = [
         {"seed": r.seed, "overrides": r.overrides, "env_steps": 0, **_UNFINISHED} for r in runs
     ]
-    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+    with contextlib.suppress(
+        FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError
+    ):
         earlier = json.loads(folder.summary.read_bytes())["runs"]
         entries = [new | old for new, old in zip(entries, earlier, strict=True)]
     return {
