@@ -33,7 +33,6 @@ CPU = {
     "wide": Workload("CartPole-v1", 512, 64, 8, 1, 16),
     "minatar": Workload("Breakout-MinAtar", 64, 128, 8, 1, 20, "relu"),
     "acrobot": Workload("Acrobot-v1", 16, 64, 4, 1, 200),
-    "pendulum": Workload("Pendulum-v1", 64, 32, 4, 1, 150),
 }
 GPU = {
     "classic": CPU["classic"],
