@@ -18,7 +18,7 @@ _HEARTBEAT_SECONDS = 30
 def configure(arguments: Sequence[str]) -> None:
     """Turns the compilation cache on, gives each core a CPU device, and finds local modules."""
     words = [word for argument in arguments for word in argument.split("=", 1)]
-    if jax.config.jax_compilation_cache_dir is None:
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
         jax.config.update("jax_compilation_cache_dir", str(cache))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -1,7 +1,7 @@
 """The run setting `reuse`: another run's trained agent in place of this one's earlier stages."""
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from jaxrl.envs.registry import names_code
 from jaxrl.errors import BadInput
@@ -21,9 +21,9 @@ def reused_state(config: Config, runs: list[Run]) -> TrainState:
     # A folder may not name code, so a user's own environment stands in for the stored one.
     own = config.env_source if names_code(config.env) else None
     [(source, state)] = trained_runs(path, 0, False, own, None, warn)
-    agent, trained, zero = source.agent, state.agent, np.int32(0)
+    agent, trained, zero = source.agent, state.agent, jnp.int32(0)
     while isinstance(agent, AgentWrapper):
-        agent, trained = agent.agent, agent.inner(trained)
+        trained, agent = agent.inner(trained), agent.agent
     state = state.replace(agent=trained, updates=zero, env_steps=Counter(zero, zero))
     for run in runs:
         if run.seed == runs[0].seed:

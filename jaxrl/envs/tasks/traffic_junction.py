@@ -62,7 +62,7 @@ class TrafficJunction(TeamEnv):
         # The margin keeps rounding error from losing a whole step.
         steps = jnp.floor(100 * risen * (self.add_rate - self.add_rate_start) + 1e-3)
         rising = self.add_rate_start + steps / 100
-        return jnp.where(progress >= self.curriculum_end, self.add_rate, rising)
+        return jnp.where(jnp.asarray(progress) >= self.curriculum_end, self.add_rate, rising)
 
     def reset(self, key: Array, progress: ArrayLike) -> tuple[Traffic, TimeStep]:
         zeros, nobody = jnp.zeros(self.cars, jnp.int32), jnp.zeros(self.cars, bool)
