@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxrl.distributions import Distribution
 from jaxrl.losses.feudal import unit
 from jaxrl.networks.heads import ValueHead, categorical
-from jaxrl.networks.layers import Dense
+from jaxrl.networks.layers import Dense, orthogonal
 from jaxrl.networks.memory import Core, clear, lstm_update, unroll
 from jaxrl.spaces import Discrete, MultiDiscrete
 
@@ -69,7 +69,7 @@ class DilatedLSTM(nn.Module):
     def __call__(self, past: Pairs, x: Array, first: Array) -> Pairs:
         """past [at least r, ...], x [T, ..., features], first [T, ...] -> [T, ...]."""
         projected = Dense(4 * self.size, 1.0, self.dtype)(x).astype(jnp.float32)
-        kernel = self.param("recurrent", nn.initializers.orthogonal(), (self.size, 4 * self.size))
+        kernel = self.param("recurrent", orthogonal(), (self.size, 4 * self.size))
         length, lanes, reach = len(x), min(len(x), self.dilation), len(past.seen) + 1
 
         def count(seen: Array, _: None) -> tuple[Array, Array]:

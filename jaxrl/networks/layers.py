@@ -18,6 +18,19 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def orthogonal(gain: float = 1.0) -> Callable[..., Array]:
+    """flax's orthogonal initialiser, which under `vmap` draws one matrix at a time.
+
+    On a CPU a batched QR waits for the thread pool that it runs in, so two at once can deadlock.
+    """
+
+    def initialize(key: Array, *shape_and_dtype: Any) -> Array:
+        draw = nn.initializers.orthogonal(gain)
+        return jax.custom_batching.sequential_vmap(lambda key: draw(key, *shape_and_dtype))(key)
+
+    return initialize
+
+
 def affine(x: Array, kernel: Array, bias: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """x @ kernel + bias, over any leading axes."""
     rows = x.reshape(-1, x.shape[-1]).astype(dtype)
@@ -60,7 +73,7 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         shape = (x.shape[-1], self.features)
-        kernel = self.param("kernel", nn.initializers.orthogonal(self.gain), shape)
+        kernel = self.param("kernel", orthogonal(self.gain), shape)
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         return affine(x, kernel, bias, self.dtype)
 
@@ -82,7 +95,7 @@ class Conv(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         shape = (self.size, self.size, x.shape[-1], self.features)
-        kernel = self.param("kernel", nn.initializers.orthogonal(self.gain), shape)
+        kernel = self.param("kernel", orthogonal(self.gain), shape)
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         images = x.reshape(-1, *x.shape[-3:]).astype(self.dtype)
         window, strides = (self.size,) * 2, (self.stride,) * 2

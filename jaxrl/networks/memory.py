@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxrl.networks.layers import Dense
+from jaxrl.networks.layers import Dense, orthogonal
 
 MemoryKind = Literal["none", "gru", "lstm"]
 
@@ -64,7 +64,7 @@ class Core(nn.Module):
             return memory, x
         width = self.size * (3 if self.kind == "gru" else 4)
         projected = Dense(width, 1.0, self.dtype)(x).astype(jnp.float32)
-        kernel = self.param("recurrent", nn.initializers.orthogonal(), (self.size, width))
+        kernel = self.param("recurrent", orthogonal(), (self.size, width))
 
         def step(memory: Any, gates: Array) -> tuple[Any, Array]:
             recurrent = memory[0].astype(self.dtype) @ kernel.astype(self.dtype)

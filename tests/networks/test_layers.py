@@ -67,3 +67,12 @@ def test_observations_become_floats():
     assert as_floats(Box((1,), "uint8"), np.uint8([255])).tolist() == [1]
     assert as_floats(Discrete(3), jnp.array(1)).tolist() == [0, 1, 0]
     assert as_floats(MultiDiscrete((2, 3)), jnp.array([1, 0])).tolist() == [0, 1, 1, 0, 0]
+
+
+def test_vmapped_initialisation_never_batches_a_qr():
+    init = jax.vmap(lambda key: Dense(5, gain=1).init(key, jnp.ones(7))["params"]["kernel"])
+    keys = jax.random.split(KEY, 3)
+    calls = [line for line in jax.jit(init).lower(keys).as_text().splitlines() if "geqrf" in line]
+    assert calls
+    assert not any("3x7x5" in call for call in calls)
+    np.testing.assert_allclose([w.T @ w for w in init(keys)], [np.eye(5)] * 3, atol=1e-5)
