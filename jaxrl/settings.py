@@ -46,9 +46,7 @@ class Settings:
     """The base of agents and environments. Subclasses become frozen dataclass pytrees."""
 
     def __init_subclass__(cls) -> None:
-        replace = cls.replace
-        struct.dataclass(cls)
-        cls.replace = replace  # type: ignore[method-assign]  # flax puts its own there
+        _register(dataclasses.dataclass(frozen=True)(cls))
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
@@ -59,6 +57,27 @@ class Settings:
     def replace(self, **changes: Any) -> Self:
         """A copy with some settings changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def _register(cls: type) -> None:
+    """Makes a dataclass a pytree whose structure differs from that of every other class.
+
+    With `jax.tree_util.register_dataclass`, which flax uses, classes with like fields have equal
+    structures and differ only in their hashes. Now and then `jit` would reuse one's program for
+    the other.
+    """
+    is_leaf = {f.name: f.metadata.get("pytree_node", True) for f in dataclasses.fields(cls)}
+    leaves = [name for name in is_leaf if is_leaf[name]]
+    statics = [name for name in is_leaf if not is_leaf[name]]
+
+    def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in leaves]
+        return children, tuple(getattr(node, name) for name in statics)
+
+    def unflatten(values: tuple[Any, ...], children: Any) -> Any:
+        return cls(**dict(zip([*statics, *leaves], [*values, *children], strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
 
 @dataclasses.dataclass(frozen=True)

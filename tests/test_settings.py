@@ -6,7 +6,7 @@ import pytest
 import jaxrl
 from jaxrl.agents import A2C, AGENTS, PPO, WRAPPERS, NormalizeRewards
 from jaxrl.settings import settings_of
-from tests.probes import Clock
+from tests.probes import Clock, Lottery, Tally
 
 SETTINGS = settings_of(PPO)
 
@@ -73,3 +73,13 @@ def test_a_wrapper_passes_on_the_settings_that_it_lacks():
     agent = NormalizeRewards(PPO()).replace(learning_rate=0.5, clip=3.0)
     assert agent == NormalizeRewards(PPO(learning_rate=0.5), clip=3.0)
     assert (agent.learning_rate, agent.clip) == (0.5, 3.0)
+
+
+def test_classes_with_like_settings_never_share_a_compiled_program():
+    class Greedy(PPO):
+        pass
+
+    # jit's caches tell their keys apart by this equality whenever two hashes share a bucket.
+    for one, other in [(Lottery(), Tally()), (PPO(), Greedy())]:
+        assert jax.tree.structure(one) != jax.tree.structure(other)
+        assert jax.tree.structure(one) == jax.tree.structure(one.replace())
