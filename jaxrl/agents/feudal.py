@@ -16,6 +16,7 @@ from jaxrl import losses, spaces
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import Model, device_share, fit
 from jaxrl.learning.learner import Learner
+from jaxrl.learning.windows import acted_on, device_shares, window_gae
 from jaxrl.losses.feudal import cosine, unit
 from jaxrl.losses.masking import masked_mean
 from jaxrl.networks.feudal import FeudalNetwork, Manager, Pairs, Percept, Plan, Worker, pool
@@ -275,16 +276,9 @@ class Feudal(Learner):
         intrinsic = losses.goal_rewards(
             origins, next_states, goals[:-1], rows.terminated, done, horizon=c
         )[c:]
-        advantages, returns = losses.gae(
-            self.extrinsic_weight * after.reward + self.intrinsic_weight * intrinsic,
-            values[:-1],
-            values[1:],
-            after.terminated,
-            after.last,
-            gamma=self.gamma,
-            lam=self.gae_lambda,
-        )
-        policy = _rows(policy, slice(-1))
+        rewards = self.extrinsic_weight * after.reward + self.intrinsic_weight * intrinsic
+        advantages, returns = window_gae(trajectory, values, self.gamma, self.gae_lambda, rewards)
+        policy = acted_on(policy)
         log_probs = policy.log_prob(trajectory.action)
         means = {
             "worker_loss": losses.policy_gradient_loss(log_probs, advantages, mask=mask),
@@ -292,7 +286,7 @@ class Feudal(Learner):
             "entropy": masked_mean(policy.entropy(), mask),
             "intrinsic_reward": masked_mean(intrinsic, mask),
         }
-        return {name: device_share(mask, axis_name) * mean for name, mean in means.items()}
+        return device_shares(means, trajectory, axis_name)
 
     def transitions(self, rows: Rows, plan: Plan) -> tuple[Array, Array, Array]:
         """Where each step is measured from and where it leads, and whether an episode ends there.

@@ -1,32 +1,31 @@
 """The librarian: an LSTM controller that composes a network from a library of modules."""
 
 import functools
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl import losses, spaces
-from jaxrl.distributions import Distribution
+from jaxrl import losses
 from jaxrl.errors import BadInput
-from jaxrl.learning.fit import Model, device_share, fit
+from jaxrl.learning.fit import Model, fit
 from jaxrl.learning.learner import Learner
+from jaxrl.learning.policy import PolicyLearner
+from jaxrl.learning.windows import device_shares, window_gae
 from jaxrl.losses.masking import masked_mean
 from jaxrl.networks.actor_critic import ActorCriticNetwork, Tower
-from jaxrl.networks.heads import PolicyHead, ValueHead, policy_noise
+from jaxrl.networks.heads import PolicyHead, ValueHead
 from jaxrl.networks.librarian import ActionEmbedding
 from jaxrl.networks.memory import Core, empty_memory
 from jaxrl.settings import inherited, static, traced
-from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
+from jaxrl.types import AgentState, Metrics, PyTree, Spec, Trajectory
 
 
-class Librarian(Learner):
+class Librarian(PolicyLearner):
     """An LSTM controller that composes a network from a library, and is paid its accuracy.
 
     It sees only its own previous choice, never the data, and no gradient passes between it and the
-    modules. The weights are `state.shared["model"].params`.
+    modules.
     """
 
     learning_rate: float = inherited(Learner, "learning_rate", 0.01)
@@ -61,30 +60,11 @@ class Librarian(Learner):
         return ActorCriticNetwork(Tower(embedding, lstm, policy), ValueHead(self.precision))
 
     def init(self, spec: Spec, key: Array) -> AgentState:
-        inputs = self.initial_memory(spec), spaces.zeros(spec.obs, 1), jnp.ones(1, bool), None, 1.0
-        params = self.network(spec).init(key, *inputs)["params"]
+        params = self.initial_params(spec, key)
         return AgentState(spec, {"model": Model.create(params, self.make_optimizer())})
 
     def initial_memory(self, spec: Spec) -> PyTree:
         return empty_memory("lstm", self.memory_size), ()
-
-    def unroll(
-        self, spec: Spec, params: PyTree, memory: PyTree, steps: TimeStep
-    ) -> tuple[PyTree, Distribution, Array]:
-        """The memory after [T, ...] rows, and the policy and value at each."""
-        inputs = memory, steps.obs, steps.first, steps.action_mask, 1.0
-        outputs: Any = self.network(spec).apply({"params": params}, *inputs)
-        return outputs
-
-    def noise(self, spec: Spec, key: Array) -> Array:
-        return policy_noise(spec.action, key)
-
-    def act(
-        self, state: AgentState, memory: PyTree, timestep: TimeStep, noise: PyTree, greedy: bool
-    ) -> tuple[Array, PyTree, PyTree]:
-        row = jax.tree.map(lambda x: x[None], timestep)
-        memory, policy, _ = self.unroll(state.spec, state.shared["model"].params, memory, row)
-        return (policy.mode() if greedy else policy.perturbed(noise))[0], memory, ()
 
     def learn(
         self,
@@ -105,15 +85,12 @@ class Librarian(Learner):
         self, spec: Spec, axis_name: str | None, params: PyTree, trajectory: Trajectory
     ) -> tuple[Array, Metrics]:
         """L = sum_t (-A log pi - entropy_weight * H + value_weight * (R - V)^2), per episode."""
-        mask, after = trajectory.valid, trajectory.after
+        mask = trajectory.valid
         _, policy, values = self.unroll(spec, params, trajectory.start_memory, trajectory.before)
         # A window ends on padding, so its last row needs no value, and any will do.
-        next_values = jnp.roll(values, -1, 0)
-        targets = functools.partial(
-            losses.gae, after.reward, values, next_values, after.terminated, after.last
-        )
-        advantages, _ = targets(gamma=self.gamma, lam=self.gae_lambda)
-        _, returns = targets(gamma=self.gamma, lam=1.0)
+        padded = jnp.concatenate([values, values[:1]])
+        advantages, _ = window_gae(trajectory, padded, self.gamma, self.gae_lambda)
+        _, returns = window_gae(trajectory, padded, self.gamma, 1.0)
         entropies = policy.entropy()
         loss = losses.controller_loss(
             policy.log_prob(trajectory.action),
@@ -126,11 +103,11 @@ class Librarian(Learner):
             mask=mask,
         )
         episodes_in_column = len(mask) // _episode_rows(spec)
-        share = device_share(mask, axis_name)
-        return loss / episodes_in_column, {
-            "value_loss": share * masked_mean((returns - values) ** 2, mask),
-            "entropy": share * masked_mean(entropies, mask),
+        means = {
+            "value_loss": masked_mean((returns - values) ** 2, mask),
+            "entropy": masked_mean(entropies, mask),
         }
+        return loss / episodes_in_column, device_shares(means, trajectory, axis_name)
 
 
 def _episode_rows(spec: Spec) -> int:

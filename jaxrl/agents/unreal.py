@@ -4,7 +4,7 @@ Hermann et al. 2017 (arXiv:1706.06551), on UNREAL (Jaderberg et al. 2016, arXiv:
 """
 
 import functools
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,22 +14,22 @@ from jax.typing import ArrayLike
 from jaxrl import losses, spaces
 from jaxrl.agents.actor_critic import ActorCritic
 from jaxrl.errors import BadInput
-from jaxrl.learning.fit import Model, device_share, fit
+from jaxrl.learning.fit import Model, fit
 from jaxrl.learning.learner import Learner
 from jaxrl.learning.replay import Replay
+from jaxrl.learning.windows import acted_on, device_shares, window_gae
 from jaxrl.losses.masking import masked_mean
 from jaxrl.networks.heads import policy_noise
 from jaxrl.networks.memory import empty_memory
-from jaxrl.networks.unreal import (
+from jaxrl.networks.senses import (
     CONVOLUTIONS,
-    UnrealNetwork,
-    Unrolled,
     VisionKind,
     controlled_area,
     frame_side,
     mission_of,
     vision_for,
 )
+from jaxrl.networks.unreal import UnrealNetwork, Unrolled
 from jaxrl.settings import inherited, static, traced
 from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
 
@@ -204,28 +204,20 @@ class Unreal(Learner):
     ) -> tuple[Array, Metrics]:
         """L = L_policy + value_weight * L_value - entropy_weight * H + sum(weight * L_task)."""
         network, tasks = self.network(spec).bind({"params": params}), self.active_tasks(spec)
-        terms = _shared(self.actor_critic(network, batch.fresh), batch.fresh, axis_name)
+        terms = device_shares(self.actor_critic(network, batch.fresh), batch.fresh, axis_name)
         if (window := batch.replayed) is not None:
-            terms |= _shared(self.replayed_tasks(network, window), window, axis_name)
+            terms |= device_shares(self.replayed_tasks(network, window), window, axis_name)
         if (window := batch.skewed) is not None:
-            terms |= _shared(self.reward_prediction(network, window), window, axis_name)
+            terms |= device_shares(self.reward_prediction(network, window), window, axis_name)
         loss = terms["policy_loss"] + self.value_weight * terms["value_loss"]
         loss -= self.entropy_weight * terms["entropy"]
         return loss + sum(w * terms[f"{task}_task_loss"] for task, w in tasks.items()), terms
 
     def actor_critic(self, network: UnrealNetwork, window: Trajectory) -> Metrics:
         unrolled = network(window.start_memory, window.steps)
-        values, after, mask = unrolled.values, window.after, window.valid
-        advantages, _ = losses.gae(
-            after.reward,
-            values[:-1],
-            values[1:],
-            after.terminated,
-            after.last,
-            gamma=self.gamma,
-            lam=self.gae_lambda,
-        )
-        policy = _acted_on(unrolled.policy)
+        values, mask = unrolled.values, window.valid
+        advantages, _ = window_gae(window, values, self.gamma, self.gae_lambda)
+        policy = acted_on(unrolled.policy)
         log_probs = policy.log_prob(window.action)
         return {
             "policy_loss": losses.policy_gradient_loss(log_probs, advantages, mask=mask),
@@ -244,11 +236,7 @@ class Unreal(Learner):
     def replayed_tasks(self, network: UnrealNetwork, window: Trajectory) -> Metrics:
         """Reruns the network from the stored memory. One pass serves all these tasks."""
         unrolled = network(jax.tree.map(lambda x: x[0], window.extras), window.steps)
-        tasks, codes, mask = (
-            self.active_tasks(network.spec),
-            _acted_on(unrolled.codes),
-            window.valid,
-        )
+        tasks, codes, mask = self.active_tasks(network.spec), acted_on(unrolled.codes), window.valid
         terms = {}
         if "autoencoder" in tasks:
             predicted = network.predict_frame(codes, window.action)
@@ -286,14 +274,3 @@ class Unreal(Learner):
         logits = network.predict_reward(network.encode(window.before.obs))
         rewards, mask = window.after.reward[-1], window.valid[-1]
         return {"reward_task_loss": losses.reward_prediction_loss(logits, rewards, mask=mask)}
-
-
-def _acted_on(rows: Any) -> Any:
-    """Drops a window's final row, which only bootstraps."""
-    return jax.tree.map(lambda x: x[:-1], rows)
-
-
-def _shared(terms: Metrics, window: Trajectory, axis_name: str | None) -> Metrics:
-    """Scales this device's means so that they average to the mean over all devices."""
-    share = device_share(window.valid, axis_name)
-    return {name: share * term for name, term in terms.items()}

@@ -41,21 +41,22 @@ class EnvWrapper(Env):
     def step(self, state: PyTree, action: Array, key: Array, progress: ArrayLike) -> Play:
         return self.env.step(state, action, key, progress)
 
+    def inner(self, state: PyTree) -> PyTree:
+        """The wrapped environment's state."""
+        return state
+
     def render(self, state: PyTree, extras: PyTree = None) -> np.ndarray:
-        return self.env.render(state, extras)
+        return self.env.render(self.inner(state), extras)
 
     def describe(self, state: PyTree) -> str | None:
-        return self.env.describe(state)
+        return self.env.describe(self.inner(state))
 
 
 class StatefulWrapper(EnvWrapper):
     """Its state is (the wrapped environment's, its own)."""
 
-    def render(self, state: PyTree, extras: PyTree = None) -> np.ndarray:
-        return self.env.render(state[0], extras)
-
-    def describe(self, state: PyTree) -> str | None:
-        return self.env.describe(state[0])
+    def inner(self, state: PyTree) -> PyTree:
+        return state[0]
 
 
 class TimeLimit(StatefulWrapper):

@@ -17,6 +17,8 @@ from jaxrl.networks.memory import clear, lstm_update, unroll
 from jaxrl.networks.torsos import as_floats
 from jaxrl.spaces import Box, Discrete, Space
 
+__all__ = ["Communication"]
+
 CellKind = Literal["lstm", "rnn", "none"]
 STATE_ARRAYS = {"lstm": 2, "rnn": 1, "none": 0}
 _WIDEST_ONE_HOT = 128  # beyond this, looking rows up costs less than a product

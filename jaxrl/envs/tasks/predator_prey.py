@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl.envs.team import TeamEnv, count_at, draw_team, windows
+from jaxrl.envs.tasks.team_grid import count_at, draw_team, windows
+from jaxrl.envs.team import TeamEnv
 from jaxrl.errors import BadInput
 from jaxrl.settings import static
 from jaxrl.spaces import Box, Discrete, MultiDiscrete

@@ -9,7 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl.envs.tasks.roads import Layout, roads
-from jaxrl.envs.team import TeamEnv, count_at, draw_team, windows
+from jaxrl.envs.tasks.team_grid import count_at, draw_team, windows
+from jaxrl.envs.team import TeamEnv
 from jaxrl.settings import static, traced
 from jaxrl.spaces import Box, Discrete, MultiDiscrete
 from jaxrl.types import PyTree, Spec, TimeStep
