@@ -17,6 +17,9 @@ from jaxrl.types import Env, PyTree, Spec, TimeStep
 
 Play = tuple[PyTree, TimeStep]
 
+# How the labels that describe a step, and not a state, are joined over several steps.
+_STEP_LABELS = {"completed": jnp.logical_or, "events": jnp.logical_or, "follows": jnp.logical_and}
+
 
 class EnvWrapper(Env):
     """Passes everything on."""
@@ -112,11 +115,21 @@ class ActionRepeat(EnvWrapper):
 
     times: int = opaque()
 
+    @property
+    def spec(self) -> Spec:
+        horizon = self.env.spec.horizon
+        return dataclasses.replace(self.env.spec, horizon=horizon and -(-horizon // self.times))
+
     def step(self, state: PyTree, action: Array, key: Array, progress: ArrayLike) -> Play:
         def repeat(play: Play, key: Array) -> tuple[Play, None]:
             state, before = play
             stepped, after = self.env.step(state, action, key, progress)
-            after = after.replace(reward=before.reward + after.reward)
+            labels = after.labels | {
+                name: join(before.labels[name], after.labels[name]).astype(after.labels[name].dtype)
+                for name, join in _STEP_LABELS.items()
+                if name in after.labels
+            }
+            after = after.replace(reward=before.reward + after.reward, labels=labels)
             if "reward" in after.stats:
                 after = after.replace(stats={**after.stats, "reward": before.score + after.score})
             return optax.tree.where(before.last, play, (stepped, after)), None
@@ -194,7 +207,9 @@ class RandomStarts(EnvWrapper):
             state, row = play
             action_key, step_key = jax.random.split(jax.random.fold_in(key, index))
             state, after = self.env.step(state, self._random(row, action_key), step_key, progress)
-            moved = row.replace(obs=after.obs, action_mask=after.action_mask, alive=after.alive)
+            moved = row.replace(
+                obs=after.obs, action_mask=after.action_mask, alive=after.alive, labels=after.labels
+            )
             return optax.tree.where(after.last, play, (state, moved))
 
         count = jax.random.randint(count_key, (), 0, self.most + 1)

@@ -37,6 +37,37 @@ def test_a_repeated_action_stops_at_the_episodes_end():
     assert (rows.reward.tolist(), rows.score.tolist()) == ([6, 4], [3, 2])
 
 
+class Labelled(Clock):
+    """Something happens on the second step, and on no other."""
+
+    @staticmethod
+    def label(time, row):
+        time = jnp.asarray(time)
+        labels = {"completed": time == 2, "events": time == 2, "follows": time != 2, "cells": time}
+        return time, row.replace(labels=labels)
+
+    def reset(self, key, progress):
+        return self.label(*super().reset(key, progress))
+
+    def step(self, time, action, key, progress):
+        return self.label(*super().step(time, action, key, progress))
+
+
+def test_a_repeated_action_keeps_what_happened_in_any_repeat():
+    labels = play(make_env(Labelled(limit=9), action_repeat=3), [0, 0]).labels
+    assert {name: x.tolist() for name, x in labels.items()} == {
+        "completed": [True, False],
+        "events": [True, False],
+        "follows": [False, True],
+        "cells": [3, 6],
+    }
+
+
+@pytest.mark.parametrize(("times", "horizon"), [(4, 5), (3, 7), (30, 1)])
+def test_repeated_actions_shorten_the_padded_episode(times, horizon):
+    assert make_env("PredatorPrey-easy", action_repeat=times).spec.horizon == horizon
+
+
 def test_frames_are_stacked_oldest_first():
     assert play(make_env(Echo, frame_stack=3), [1, 2]).obs.tolist() == [[-1, -1, 1], [-1, 1, 2]]
     env = make_env(Quiz, frame_stack=3)
@@ -58,7 +89,8 @@ def test_actions_stick_with_their_probability_but_not_at_first():
 
 @pytest.mark.parametrize(("limit", "times"), [(10, [0, 1, 2, 3, 4]), (3, [0, 1, 2])])
 def test_random_starts_vary_and_never_end_the_episode(limit, times):
-    env = make_env(Clock(limit=limit), random_starts=4)
+    env = make_env(Labelled(limit=limit), random_starts=4)
     _, rows = jax.vmap(env.reset, (0, None))(jax.random.split(KEY, 100), 0.0)
     assert np.unique(rows.obs).tolist() == times
+    np.testing.assert_array_equal(rows.labels["cells"], rows.obs[:, 0])
     assert (rows.first.all(), rows.last.any(), rows.reward.any()) == (True, False, False)
