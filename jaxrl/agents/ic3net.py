@@ -149,12 +149,12 @@ class IC3Net(Learner):
         row, gates = jax.tree.map(lambda x: x[None], (timestep, talking))
         carried, outputs = self.unroll(spec, params, memory.state, row, gates)
         sample = (outputs.policy.mode() if greedy else outputs.policy.perturbed(noise[0]))[0]
-        gate = jnp.ones_like(talking)
+        gate = kept = jnp.ones_like(talking)
         if outputs.gate is not None:
             gate = (outputs.gate.mode() if greedy else outputs.gate.perturbed(noise[1]))[0] == 1
-            gate &= _alive(timestep) | (not self.reset_slots)
+            kept = gate & (_alive(timestep) | (not self.reset_slots))
         extras = {"sample": sample, "gate": gate, "talking": talking}
-        return self.action(spec.action, sample), Memory(carried, gate), extras
+        return self.action(spec.action, sample), Memory(carried, kept), extras
 
     def talking(self, gate: Array, timestep: TimeStep) -> Array:
         """[A]: who sends and receives on this row, given the gates chosen on the previous one."""

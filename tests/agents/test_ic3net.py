@@ -207,6 +207,16 @@ def test_a_gate_applies_on_the_next_step(gate):
     np.testing.assert_array_equal(extras["talking"], expected & steps.alive[:, 0])
 
 
+def test_an_empty_slots_gate_is_recorded_as_drawn_but_not_passed_on():
+    """The loss scores the recorded gate, so one that was forced shut would bias its gradient."""
+    steps = window().steps
+    extras, dead = play(AGENT.replace(reset_slots=True), steps)[1], ~steps.alive[:, 0]
+    assert extras["gate"][dead].any()
+    inherited = extras["gate"] & ~dead
+    listening = ~(dead | steps.first[:, :1] | steps.labels["completed"][:, 0])
+    np.testing.assert_array_equal(extras["talking"][1:], inherited[:-1] & listening[1:])
+
+
 def test_box_actions_are_scaled_clipped_and_stretched():
     spec = dataclasses.replace(SPEC, action=spaces.Box((2,), low=[0, -4], high=[2, 4]))
     action, extras = play(AGENT.replace(action_scale=0.8), window().steps, spec)
