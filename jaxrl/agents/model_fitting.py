@@ -9,12 +9,15 @@ from jax.typing import ArrayLike
 
 from jaxrl import losses, spaces
 from jaxrl.agents.a2c import A2C
+from jaxrl.errors import BadInput
 from jaxrl.learning.fit import Model, device_share, fit
 from jaxrl.learning.learner import Learner
 from jaxrl.losses.masking import masked_mean
 from jaxrl.networks.environment_model import EnvironmentModel
 from jaxrl.settings import static, traced
 from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
+
+_LABELS = ("cells", "events", "follows")
 
 
 class ModelFitting(Learner):
@@ -90,6 +93,11 @@ class ModelFitting(Learner):
         Each batch is new to the model, so the accuracies are held-out figures.
         """
         before, truth, valid = trajectory.before, trajectory.after.labels, trajectory.valid
+        if missing := [name for name in _LABELS if name not in truth]:
+            raise BadInput(
+                f"i2a's model learns from the labels {', '.join(_LABELS)}, but the time steps lack "
+                f"{', '.join(missing)}. Add them in reset and in step."
+            )
         cells, events = self.predict(spec, params, before.obs, trajectory.action)
         follows = valid & truth["follows"]
         frame_loss = losses.next_frame_loss(cells, truth["cells"], mask=follows)

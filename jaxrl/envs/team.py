@@ -36,7 +36,13 @@ class TeamEnv(Env):
             terminal_reward: [A], added to the reward if the episode ends here.
             others: `alive`, `action_mask`, `stats` and `labels`, as in `TimeStep`.
         """
-        flags = jnp.broadcast_to(jnp.asarray(done, bool), jnp.shape(reward))
+        reward, flags = jnp.asarray(reward), jnp.asarray(done, bool)
+        if reward.ndim != 1 or flags.shape not in ((), reward.shape):
+            raise BadInput(
+                f"reward has shape {reward.shape} and done has {flags.shape}. Give one reward for "
+                "each agent, and one flag for each or for all."
+            )
+        flags = jnp.broadcast_to(flags, reward.shape)
         if self.done_threshold > len(flags):
             raise BadInput(
                 f"done_threshold is {self.done_threshold}, but there are only {len(flags)} agents. "

@@ -54,10 +54,11 @@ def senses(spaces: Any, obs: Any, vision: str) -> Senses:
 
 
 def frame_side(spaces: Any, vision: str) -> int:
-    """The shorter side of the frame."""
-    if vision == "paper":
-        return CONVOLUTIONS["paper"][1]
-    return next((min(s.shape[:2]) for s in jax.tree.leaves(spaces) if _is_image(s)), 1)
+    """The shorter side of the frame, after any resizing."""
+    sides = [min(s.shape[:2]) for s in jax.tree.leaves(spaces) if _is_image(s)]
+    if not sides:
+        return 1
+    return CONVOLUTIONS["paper"][1] if vision == "paper" else sides[0]
 
 
 def vision_for(spaces: Any, kind: str) -> str:

@@ -249,6 +249,10 @@ def test_unsuitable_environments_are_refused():
         check(AGENT, jaxrl.make_env(ENV, frame_stack=2))
     with pytest.raises(BadInput, match="normalize_observations"):
         check(NormalizeObservations(AGENT), ENV)
+    window = trained()[1]
+    window = window.replace(steps=window.steps.replace(labels={"cells": window.steps.first}))
+    with pytest.raises(BadInput, match="lack events, follows"):
+        AGENT.fitting().loss(SPEC, None, None, window)
 
 
 @pytest.mark.parametrize("preset", [None, "small"])

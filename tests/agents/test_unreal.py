@@ -302,6 +302,7 @@ def test_without_an_instruction_the_other_tasks_remain(obs, selected):
         ({}, {"image": IMAGE, "mission": Box((96,), np.uint8)}, Discrete(2), "word ids"),
         ({}, {"mission": WORDS}, Discrete(2), "something to see"),
         ({"vision": "patches"}, IMAGE, Discrete(2), "at least 16 x 16"),
+        ({"vision": "paper"}, Box((4,)), Discrete(2), "paper vision needs an image"),
         ({}, Box((4,)), Discrete(2), "Take pixels out"),
         ({"replay_length": 12}, IMAGE, Discrete(2), "at least 13"),
         ({"rollout_length": 20}, IMAGE, Discrete(2), "at least 20"),

@@ -36,6 +36,12 @@ def test_a_threshold_out_of_reach_is_refused():
         TeamEnv(done_threshold=4).outcome(None, np.ones(3), 1)
 
 
+@pytest.mark.parametrize(("reward", "done"), [(1.0, False), (np.ones(3), [True, False])])
+def test_rewards_and_flags_need_the_agent_axis(reward, done):
+    with pytest.raises(BadInput, match="one reward for each agent"):
+        TeamEnv().outcome(None, reward, 1, done)
+
+
 def test_the_documented_environment_is_solved_by_talking(tmp_path, monkeypatch):
     source = re.search(r"```python\n(# secrets_game.*?)```", PAGE.read_text(), re.DOTALL)[1]
     (tmp_path / "secrets_game.py").write_text(source)

@@ -26,6 +26,7 @@ __all__ = ["Examples", "FrozenLibrary", "TrainableLibrary"]
 
 Layer = Callable[[Array], Array]  # [batch, ...] -> [batch, ...]; a function or a flax module
 Data = Callable[[Array, int], tuple[Array, Array]]  # key, count -> inputs, labels
+_NOT_DATA = "must be Examples(inputs, labels), or a function (key, count) -> inputs, labels."
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,6 +81,8 @@ class ModuleLibrary(Env):
     def spec(self) -> Spec:
         if not self.modules:
             raise BadInput("The library is empty. Give it at least one module.")
+        if not callable(self.validation):
+            raise BadInput(f"validation {_NOT_DATA}")
         actions = self.stop + 1
         return Spec(
             Box((actions,), low=0, high=1),
@@ -109,7 +112,8 @@ class ModuleLibrary(Env):
         composition, choices = state.composition.at[state.choices].set(action), state.choices + 1
         # The loop steps padding too and discards the result, so that must not cost any training.
         stops = (action == self.stop) & ~self._stopped(state) & (choices <= self.max_length)
-        library, reward = self.pay(state.library.value, composition, stops, key)
+        # The last place holds STOP in every episode that is paid.
+        library, reward = self.pay(state.library.value, composition[:-1], stops, key)
         obs = jax.nn.one_hot(action, self.stop + 1, dtype=jnp.float32)
         over = stops | (choices >= self.max_length)
         timestep = TimeStep.after(obs, reward, over, stats={"stopped": stops})
@@ -127,13 +131,15 @@ class FrozenLibrary(ModuleLibrary):
     """Plain functions. STOP pays the share of outputs that equal their labels, on fixed inputs."""
 
     def initial_library(self, key: Array) -> PyTree:
+        if any(isinstance(layer, nn.Module) for layer in (self.stem, *self.modules, self.head)):
+            raise BadInput("A frozen library takes plain functions. Use TrainableLibrary for flax.")
         return ()
 
     def pay(
         self, library: PyTree, composition: Array, stops: Array, key: Array
     ) -> tuple[PyTree, Array]:
         inputs, labels = self.validation(jax.random.key(0), self.validation_size)
-        outputs = compose([self.stem, *self.modules, self.head], composition, inputs)
+        outputs = _compose([self.stem, *self.modules, self.head], composition, inputs)
         return library, jnp.where(stops, _accuracy(outputs, labels), 0)
 
 
@@ -157,18 +163,26 @@ class TrainableLibrary(ModuleLibrary):
             isinstance(self.training, Examples) and self.training is self.validation
         ):
             raise BadInput("A trainable library needs `training` data apart from `validation`.")
+        if not callable(self.training):
+            raise BadInput(f"training {_NOT_DATA}")
         stem, *others = self._layers()
         stem_key, *keys = jax.random.split(key, 1 + len(others))
         features, first = stem.init_with_output(stem_key, self.training(key, 1)[0])
         rest = [layer.init(key, features) for layer, key in zip(others, keys, strict=True)]
         if extra := {name for variables in (first, *rest) for name in variables} - {"params"}:
             raise BadInput(f"Modules may hold only params, not {sorted(extra)}. Use other layers.")
+        logits = jax.eval_shape(others[-1].apply, rest[-1], features)
+        for data in (self.training, self.validation):
+            _check_labels(data, key, logits.shape)
         return Model.create([first, *rest], self._optimizer())
 
     def logits(self, params: PyTree, composition: Array, inputs: Array) -> Array:
-        """`params` lists the variables of the stem, of each module, and of the head."""
+        """The composed network's outputs. Any STOP in `composition` is skipped.
+
+        `params` lists the variables of the stem, of each module, and of the head.
+        """
         pairs = zip(self._layers(), params, strict=True)
-        return compose([partial(layer.apply, own) for layer, own in pairs], composition, inputs)
+        return _compose([partial(layer.apply, own) for layer, own in pairs], composition, inputs)
 
     def train_and_score(self, model: Model, composition: Array, key: Array) -> tuple[Model, Array]:
         """Trains stem, chosen modules and head, and returns their accuracy on held-out data."""
@@ -223,7 +237,7 @@ def _train_if_stopping(
     )
 
 
-def compose(layers: list[Any], composition: Array, inputs: Array) -> Array:
+def _compose(layers: list[Any], composition: Array, inputs: Array) -> Array:
     """Of [stem, *modules, head], applies stem, chosen modules and head. STOP is the identity."""
     stem, *modules, head = layers
     x = stem(inputs)
@@ -241,8 +255,24 @@ def compose(layers: list[Any], composition: Array, inputs: Array) -> Array:
     def apply(x: Array, index: Array) -> tuple[Array, None]:
         return jax.lax.switch(index, branches, x), None
 
-    # The last choice is STOP in every episode that is paid.
-    return head(jax.lax.scan(apply, x, composition[:-1])[0])
+    return head(jax.lax.scan(apply, x, composition)[0])
+
+
+def _check_labels(data: Data, key: Array, logits: tuple[int, ...]) -> None:
+    """`logits` is the shape of the head's output for one example."""
+    labels = jax.eval_shape(lambda: data(key, 1))[1]
+    if labels.shape != logits[:-1] or not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise BadInput(
+            f"The head gives logits {list(logits[1:])} for each example, but the labels have the "
+            f"type {labels.dtype}{list(labels.shape[1:])}. Give each class as one integer."
+        )
+    if isinstance(data, Examples):
+        low, high = np.asarray(data.labels).min(), np.asarray(data.labels).max()
+        if low < 0 or high >= logits[-1]:
+            raise BadInput(
+                f"The labels run from {low} to {high}, but the head has {logits[-1]} classes. "
+                "Number them from 0, or widen the head."
+            )
 
 
 def _accuracy(outputs: Array, labels: Array) -> Array:

@@ -98,6 +98,15 @@ def test_only_the_chosen_modules_train_and_copies_are_separate():
     assert not np.array_equal(initial[1], initial[2])
 
 
+def test_logits_apply_every_module_given_with_or_without_stop():
+    params, x = jax.device_get(start(TRAINABLE)[0].library.value.params), np.float32([[1, -2]])
+    (stem_bias, stem), (bias, kernel) = (jax.tree.leaves(each) for each in params[:2])
+    expected = ((x @ stem + stem_bias).clip(0) @ kernel + bias)[:, :2]
+    for composition in ([3, 0], [3, 0, STOP]):
+        logits = jax.jit(TRAINABLE.logits)(params, np.array(composition), x)
+        np.testing.assert_allclose(logits, expected, atol=1e-5)
+
+
 def test_nothing_trains_without_stop_or_on_padding():
     state = start(TRAINABLE)[0]
     chex.assert_trees_all_equal(episode(TRAINABLE, *[0] * 8)[0], state.library)
@@ -145,6 +154,11 @@ SHARED = Examples(np.zeros((3, 2), np.float32), np.zeros(3, int))
         ({"training": None}, "apart from"),
         ({"training": SHARED, "validation": SHARED}, "apart from"),
         ({"validation": lambda *x: (quadrants(*x)[0], jnp.zeros((x[1], 1)))}, "labels have"),
+        ({"training": Examples(SHARED.inputs, np.zeros(3))}, "one integer"),
+        ({"training": Examples(SHARED.inputs, [1, 2, 1])}, "from 1 to 2, but the head has 2"),
+        ({"validation": Examples(SHARED.inputs, [1, -1, 1])}, "from -1 to 1"),
+        ({"training": (SHARED.inputs, SHARED.labels)}, "training must be Examples"),
+        ({"validation": (SHARED.inputs, SHARED.labels)}, "validation must be Examples"),
     ],
 )
 def test_a_bad_library_is_refused_before_compiling(changes, message):
@@ -152,6 +166,11 @@ def test_a_bad_library_is_refused_before_compiling(changes, message):
     with pytest.raises(BadInput, match=message):
         assert env.spec
         jax.eval_shape(lambda: env.step(env.reset(KEY, 0.0)[0], 0, KEY, 0.0))
+
+
+def test_a_frozen_library_has_no_weights():
+    with pytest.raises(BadInput, match="plain functions"):
+        FROZEN.replace(head=nn.Dense(2)).reset(KEY, 0.0)
 
 
 def test_inputs_and_labels_must_pair_up():
