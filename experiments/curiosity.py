@@ -108,9 +108,9 @@ def noise(seeds: int) -> None:
 
 def cartpole(seeds: int) -> None:
     curious, steps = tuned("a2c", "CartPole-v1", "a3c", curiosity=True, curiosity_reward_weight=0)
-    env = jaxrl.make_env("CartPole-v1")
+    plain, env = tuned("a2c", "CartPole-v1", "a3c")[0], jaxrl.make_env("CartPole-v1")
     # CartPole pays 1 on every step, so its own reward is the constant bonus.
-    contestants = {"curiosity alone": (curious, env), "constant reward": (curious.agent, env)}
+    contestants = {"curiosity alone": (curious, env), "constant reward": (plain, env)}
     compare("cartpole", contestants, steps, seeds)
 
 

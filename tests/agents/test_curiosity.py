@@ -11,7 +11,7 @@ import pytest
 
 import jaxrl
 from jaxrl import spaces
-from jaxrl.agents import A2C, Curious
+from jaxrl.agents import A2C, Curious, NormalizeRewards
 from jaxrl.agents.curiosity import Transitions
 from jaxrl.errors import BadInput
 from jaxrl.learning.learner import Learner
@@ -207,11 +207,13 @@ def test_bad_input_is_refused():
         WITNESSED.replace(minibatches=3).check(SPEC)
 
 
-def test_the_a3c_preset_keeps_the_reward_unless_told_otherwise():
+def test_the_a3c_preset_keeps_and_scales_the_reward_but_not_the_bonus():
     def agent(**flags):
         return resolve("a2c", "CartPole-v1", preset="a3c", flags=flags).make_agent({})
 
-    plain, curious = agent(), agent(curiosity=True)
+    scaled = agent(), agent(curiosity=True)
+    assert [type(each) for each in scaled] == [NormalizeRewards] * 2
+    plain, curious = (each.agent for each in scaled)
     assert (type(plain), plain.memory, plain.rollout_length) == (A2C, "gru", 20)
     assert (curious.agent, curious.reward_weight, curious.encoder) == (plain, 1, "identity")
     curious.check(Spec(Box((4,)), Discrete(2)))
