@@ -4,9 +4,9 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
-import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +17,7 @@ from jaxrl import spaces
 from jaxrl.envs.drawing import draw_gymnax
 from jaxrl.envs.foreign import convert_action_space, convert_space, plain_settings, split_mask
 from jaxrl.errors import BadInput
+from jaxrl.importing import deferred
 from jaxrl.settings import Setting, opaque, parse_values
 from jaxrl.types import Env, PyTree, Spec, TimeStep
 
@@ -99,11 +100,22 @@ def make_gymnax(name: str, options: dict[str, Any]) -> GymnaxEnv:
         raise BadInput(f"{name} does not work with {options}: {error}") from error
 
 
+def gymnax_names() -> list[str]:
+    return [name for name in _gymnax().registered_envs if name != NEEDS_DOWNLOAD]
+
+
+def _gymnax() -> ModuleType:
+    # Only its `render` methods use these, and they take longer to import than all of JAX.
+    with deferred("matplotlib.pyplot", "seaborn"):
+        import gymnax
+    return gymnax
+
+
 @functools.cache
 def _construct(name: str, **arguments: Any) -> Any:
     """Cached, because environments compare by identity and each new one would compile anew."""
     with jax.ensure_compile_time_eval():
-        return gymnax.make(name, **arguments)[0]
+        return _gymnax().make(name, **arguments)[0]
 
 
 def _arguments(constructor: Callable[..., Any]) -> dict[str, Setting]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -11,9 +10,11 @@ from typing import Any
 import jax
 
 from jaxrl.envs.envpool_adapter import envpool_aliases, make_envpool
+from jaxrl.envs.gymnax_adapter import NEEDS_DOWNLOAD, from_gymnax, gymnax_names, make_gymnax
 from jaxrl.envs.tasks import TASKS
 from jaxrl.envs.wrappers import Wrapping
 from jaxrl.errors import BadInput, unknown
+from jaxrl.importing import import_named
 from jaxrl.settings import check_settings, parse_values, settings_of
 from jaxrl.types import Env
 
@@ -52,9 +53,7 @@ def make_env(source: Any, /, **options: Any) -> Env:
 
 def env_names() -> list[str]:
     """The names that need no prefix."""
-    from jaxrl.envs.gymnax_adapter import NEEDS_DOWNLOAD, gymnax
-
-    return [*(name for name in gymnax.registered_envs if name != NEEDS_DOWNLOAD), *TASKS]
+    return [*gymnax_names(), *TASKS]
 
 
 def aliases(name: str) -> list[str]:
@@ -84,10 +83,7 @@ def _named(name: str, options: dict[str, Any]) -> Env:
 
         return make_gymnasium(name.removeprefix("gymnasium:"), options)
     if ":" in name:
-        return _adapted(_import_factory(name), options)
-    # gymnax takes seconds to import, so it waits until it is needed.
-    from jaxrl.envs.gymnax_adapter import NEEDS_DOWNLOAD, make_gymnax
-
+        return _adapted(import_named(name, "factory"), options)
     if name == NEEDS_DOWNLOAD:
         raise BadInput(f"{name} downloads data. Make it yourself, and pass my_module:factory.")
     if name not in env_names():
@@ -114,24 +110,7 @@ def _adapted(source: Any, options: dict[str, Any]) -> Env:
             f"{type(source).__name__} is not an environment. A factory must return a gymnax "
             "or Gymnasium environment, an (env, params) pair, or a jaxrl.types.Env."
         )
-    from jaxrl.envs.gymnax_adapter import from_gymnax
-
     return from_gymnax(env, params, options)
-
-
-def _import_factory(name: str) -> Callable[..., Any]:
-    module_name, _, attribute = name.partition(":")
-    try:
-        module = importlib.import_module(module_name)
-    except Exception as error:
-        raise BadInput(
-            f"Cannot import {module_name!r} ({type(error).__name__}: {error}). "
-            "Write my_module:factory, with the module in this folder or on PYTHONPATH."
-        ) from error
-    if not hasattr(module, attribute):
-        public = [name for name in vars(module) if not name.startswith("_")]
-        raise unknown(f"factory in {module_name}:", attribute, public)
-    return getattr(module, attribute)
 
 
 def _bound(factory: Callable[..., Any], options: dict[str, Any]) -> tuple[Any, Any]:

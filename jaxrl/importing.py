@@ -1,0 +1,51 @@
+"""Imports out of the ordinary: of what a user names, and of what need not load yet."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from jaxrl.errors import BadInput, unknown
+
+
+def import_named(name: str, kind: str) -> Any:
+    """What "my_module:attribute" names. This runs code, so the name must not come from a file."""
+    module_name, _, attribute = name.partition(":")
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        raise BadInput(
+            f"Cannot import {module_name!r} ({type(error).__name__}: {error}). "
+            f"Write my_module:{kind}, with the module in this folder or on PYTHONPATH."
+        ) from error
+    if not hasattr(module, attribute):
+        public = [name for name in vars(module) if not name.startswith("_")]
+        raise unknown(f"{kind} in {module_name}:", attribute, public)
+    return getattr(module, attribute)
+
+
+@contextlib.contextmanager
+def deferred(*names: str) -> Iterator[None]:
+    """Within this block, importing one of these modules gives a stand-in that loads it on use."""
+    stand_ins = [_StandIn(name) for name in names if name not in sys.modules]
+    sys.modules.update({module.__name__: module for module in stand_ins})
+    try:
+        yield
+    finally:
+        for module in stand_ins:
+            _withdraw(module)
+
+
+class _StandIn(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # `inspect` and the import system probe every module for these
+            raise AttributeError(name)
+        _withdraw(self)
+        return getattr(importlib.import_module(self.__name__), name)
+
+
+def _withdraw(stand_in: ModuleType) -> None:
+    if sys.modules.get(stand_in.__name__) is stand_in:
+        del sys.modules[stand_in.__name__]
