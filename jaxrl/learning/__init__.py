@@ -1,1 +1,1 @@
-"""What agents share: `fit`, optimisers, shuffling, running statistics and wrapping."""
+"""What agents share: `fit`, optimisers, shuffling, a replay, running statistics and wrapping."""

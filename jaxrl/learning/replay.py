@@ -4,6 +4,8 @@ Keep it in `AgentState.per_env`. Samples are `Trajectory`s, so the code that lea
 window learns from a replayed one; one-step transitions are windows of length 1.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -12,6 +14,10 @@ from jax import Array
 from jaxrl import spaces
 from jaxrl.errors import BadInput
 from jaxrl.types import PyTree, Spec, TimeStep, Trajectory
+
+__all__ = ["Replay"]
+
+_FEW_DRAWS = 16  # up to here, comparing with every slot beats a binary search
 
 
 class Replay(struct.PyTreeNode):
@@ -82,7 +88,7 @@ class Replay(struct.PyTreeNode):
             Steps [length + 1, B * count], with their actions and extras, but no memory or episodes.
         """
         draws = self._uniform(key, (count,), axis_name)
-        return self._windows(self._continues()[:, None], draws, length)
+        return self._windows(_pick(self._continues(), draws), length)
 
     def sample_skewed(
         self, key: Array, count: int, length: int, axis_name: str | None
@@ -93,9 +99,11 @@ class Replay(struct.PyTreeNode):
         whole = jnp.stack([jnp.roll(continues, -i, 1) for i in range(length)]).all(0)
         rewarding = jnp.roll(self.steps.reward != 0, -length, 1)
         coins, draws = self._uniform(key, (2, count), axis_name).swapaxes(0, 1)
-        pools = whole[:, None] & (rewarding[:, None] == (coins < 0.5)[..., None])
-        pools = jnp.where(pools.any(-1, keepdims=True), pools, whole[:, None])
-        return self._windows(pools, draws, length)
+        paid, unpaid = (
+            _pick(jnp.where(pool.any(1, keepdims=True), pool, whole), draws)
+            for pool in (whole & rewarding, whole & ~rewarding)
+        )
+        return self._windows(jnp.where(coins < 0.5, paid, unpaid), length)
 
     def _continues(self) -> Array:
         """[B, capacity]: whether the next slot holds this row's successor."""
@@ -110,18 +118,23 @@ class Replay(struct.PyTreeNode):
             device * envs + jnp.arange(envs)
         )
 
-    def _windows(self, pools: Array, draws: Array, length: int) -> Trajectory:
-        """The windows whose starts uniform `draws` [B, count] pick from [B, count, capacity]."""
-        ranks = pools.cumsum(-1)
-        sizes = jnp.broadcast_to(ranks[..., -1], draws.shape)
-        starts = (ranks <= (draws * sizes).astype(jnp.int32)[..., None]).sum(-1).ravel()
-        envs = jnp.arange(len(draws)).repeat(draws.shape[1])
+    def _windows(self, starts: Array, length: int) -> Trajectory:
+        """The windows from these [B, count] slots. A start of `capacity` gives an empty one."""
+        envs, starts = jnp.arange(len(starts)).repeat(starts.shape[1]), starts.ravel()
         offsets = jnp.arange(length + 1)[:, None]
         continues = self._continues()[envs, (starts + offsets) % self.capacity]
-        last = (~continues | (sizes == 0).ravel()).cumsum(0) > 0
+        last = (~continues | (starts == self.capacity)).cumsum(0) > 0
         slots = (starts + jnp.minimum(offsets, (~last).sum(0))) % self.capacity
         steps = jax.tree.map(lambda ring: ring[envs, slots], self.steps).replace(last=last)
         action, extras = jax.tree.map(
             lambda ring: ring[envs, slots[:-1]], (self.action, self.extras)
         )
         return Trajectory(steps, action, extras, None, None, jnp.zeros_like(last[1:]), {})
+
+
+def _pick(pool: Array, draws: Array) -> Array:
+    """The slots of `pool` [B, capacity] that uniform `draws` [B, count] pick; capacity if none."""
+    ranks = pool.cumsum(1)
+    method = "compare_all" if draws.shape[1] <= _FEW_DRAWS else "scan"
+    search = functools.partial(jnp.searchsorted, side="right", method=method)
+    return jax.vmap(search)(ranks, (draws * ranks[:, -1:]).astype(jnp.int32))
