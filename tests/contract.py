@@ -38,7 +38,8 @@ class Contract:
 
     def replayed_memory(self, state, window):
         """The memory after unrolling the window's first T rows as `learn` does."""
-        raise NotImplementedError
+        assert not jax.tree.leaves(window.start_memory), "An agent with memory overrides this."
+        return window.start_memory
 
     def scrambled(self, window):
         """The window with other actions and extras on its idle rows."""
@@ -144,7 +145,10 @@ class Contract:
         jaxrl.runs.export(self.agent, state, tmp_path / "policy", greedy=True)
         policy = jax.export.deserialize(bytearray((tmp_path / "policy").read_bytes()))
         row = select(state.actors.timestep, slice(3))
-        others = {name: getattr(row, name) for name in policy.in_tree.children()[1].node_data()[1]}
+        keywords = jax.tree.unflatten(policy.in_tree, policy.in_avals)[1]
+        others = {name: getattr(row, name) for name in keywords}
+        if "labels" in keywords:
+            others["labels"] = {name: row.labels[name] for name in keywords["labels"]}
         memory = empty_memories(self.agent, self.env, 3)
         flat = np.zeros((3, policy.in_avals[len(jax.tree.leaves(row.obs))].shape[1]), np.float32)
         step = jax.jit(lambda m, t: act(self.agent, state.agent, m, t, _noise(self, 3), True))
@@ -160,7 +164,6 @@ def _ravel(memory, _):
 
 
 def _noise(case, count):
-
     each = keys.per_env(keys.from_user(jax.random.key(0)), keys.Use.ACT, jnp.arange(count))
     return rollout.noise(case.agent, case.env, each)
 

@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jaxrl import spaces
 from jaxrl.runs.folder import write_whole
 from jaxrl.training import keys
+from jaxrl.training.program import select
 from jaxrl.types import Agent, PyTree, TimeStep, TrainState
 
 
@@ -22,7 +23,8 @@ def export(
 
     All but `seed`, a uint32 scalar, have a leading batch axis. `memory` is a float32 matrix that
     starts as zeros; without memory it has no columns. `first` marks an episode's first observation.
-    Environments that have them add the keywords `action_mask` and `alive`.
+    Environments that have them add the keywords `action_mask` and `alive`, and an agent that acts
+    on some of a time step's labels adds `labels`, a dict of just those.
     """
     spec, weights = state.agent.spec, state.agent.replace(per_env=None)
     empty, unflatten = ravel_pytree(agent.initial_memory(spec))
@@ -47,6 +49,8 @@ def export(
         others["action_mask"] = shape((*rows, spec.action.choices), bool)
     if state.actors is not None and state.actors.timestep.alive is not None:
         others["alive"] = shape(rows, bool)
+    if labels := _labels_read(agent, state):
+        others["labels"] = jax.tree.map(lambda x: shape((*batch, *x.shape), x.dtype), labels)
     exported = jax.export.export(jax.jit(policy), platforms=("cpu", "cuda", "tpu"))(
         jax.tree.map(lambda space: shape((*rows, *space.shape), space.dtype), spec.obs),
         shape((*batch, empty.size), jnp.float32),
@@ -56,3 +60,18 @@ def export(
     )
     write_whole(Path(out), bytes(exported.serialize()))
     return exported
+
+
+def _labels_read(agent: Agent, state: TrainState) -> dict[str, Array]:
+    """One row's labels that acting depends on. Most labels only serve learning."""
+    if state.actors is None or not state.actors.timestep.labels:
+        return {}
+    row, weights = select(state.actors.timestep, 0), state.agent.replace(per_env=None)
+
+    def act(labels: dict[str, Array], key: Array) -> PyTree:
+        memory, noise = agent.initial_memory(weights.spec), agent.noise(weights.spec, key)
+        step = jax.tree.map(jnp.asarray, row.replace(labels=labels))
+        return agent.act(weights, memory, step, noise, False)[:2]
+
+    used = jax.export.export(jax.jit(act))(row.labels, jax.random.key(0)).module_kept_var_idx
+    return {name: row.labels[name] for i, name in enumerate(sorted(row.labels)) if i in used}
