@@ -7,14 +7,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxrl import agents, distributions, envs, losses, runs, spaces, types
+    from jaxrl import agents, distributions, envs, losses, runs, settings, spaces, types
     from jaxrl.envs import make_env
     from jaxrl.envs.check import check_env
+    from jaxrl.errors import BadInput
     from jaxrl.runs import load
     from jaxrl.training import evaluate, init, iterate, train
 
 __version__ = "0.1.0"
 __all__ = [
+    "BadInput",
     "agents",
     "check_env",
     "distributions",
@@ -26,12 +28,14 @@ __all__ = [
     "losses",
     "make_env",
     "runs",
+    "settings",
     "spaces",
     "train",
     "types",
 ]
 
 _HOMES = {
+    "BadInput": "errors",
     "check_env": "envs.check",
     "evaluate": "training",
     "init": "training",

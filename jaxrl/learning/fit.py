@@ -14,6 +14,8 @@ from jaxrl.learning.gather import gatherer
 from jaxrl.learning.shuffle import permutations
 from jaxrl.types import Metrics, PyTree
 
+__all__ = ["Model", "device_share", "fit"]
+
 # One optimiser for all weights, or a dict with one for each top-level group of weights.
 Optimizer: TypeAlias = optax.GradientTransformation | dict[str, optax.GradientTransformation]
 Loss = Callable[[PyTree, PyTree], tuple[Array, Metrics]]

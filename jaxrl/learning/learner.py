@@ -8,6 +8,8 @@ from jax.typing import ArrayLike
 from jaxrl.settings import static, traced
 from jaxrl.types import Agent
 
+__all__ = ["Learner"]
+
 _TINY = 1e-20  # keeps the square root differentiable at 0, for gradients through training
 
 

@@ -10,6 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxrl.networks.products import product
+
+__all__ = ["Dense"]
+
 Activation = Literal["tanh", "relu", "elu"]
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
@@ -34,33 +38,8 @@ def orthogonal(gain: float = 1.0) -> Callable[..., Array]:
 def affine(x: Array, kernel: Array, bias: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """x @ kernel + bias, over any leading axes."""
     rows = x.reshape(-1, x.shape[-1]).astype(dtype)
-    product = _small_product if _is_small_on_cpu(rows.shape[0] * max(kernel.shape)) else jnp.matmul
     y = product(rows, kernel.astype(dtype)) + bias.astype(dtype)
     return y.reshape(*x.shape[:-1], kernel.shape[-1])
-
-
-def _is_small_on_cpu(entries: Any) -> bool:
-    """In an export the count is symbolic."""
-    return isinstance(entries, int) and entries <= 2**15 and jax.default_backend() == "cpu"
-
-
-@jax.custom_vjp
-def _small_product(x: Array, kernel: Array) -> Array:
-    """x @ kernel, whose gradient really transposes.
-
-    XLA gives a product with a transposed operand to a threaded routine, which on small arrays
-    spends longer waking threads than multiplying.
-    """
-    return x @ kernel
-
-
-def _small_product_gradient(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
-    (x, kernel), keep = saved, jax.lax.optimization_barrier
-    dkernel = keep(x.T) @ dy if x.shape[1] <= dy.shape[1] else keep(keep(dy.T) @ x).T
-    return dy @ kernel.T, dkernel
-
-
-_small_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _small_product_gradient)
 
 
 class Dense(nn.Module):

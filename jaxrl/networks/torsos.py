@@ -14,6 +14,8 @@ from jaxrl.errors import BadInput
 from jaxrl.networks.layers import ACTIVATIONS, Activation, Conv, Dense
 from jaxrl.spaces import Box, Discrete, MultiDiscrete, Space
 
+__all__ = ["Torso"]
+
 TorsoKind = Literal["auto", "mlp", "conv", "a3c", "nature"]
 
 # (features, size, stride) of each layer, and the smallest side that they fit.
