@@ -1,10 +1,12 @@
 """The command line. Each command is a module, imported only when it runs."""
 
+import contextlib
+import gc
 import importlib
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from jaxrl import __version__
 from jaxrl.errors import BadInput, unknown
@@ -30,10 +32,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
-        from jaxrl.cli.startup import configure
+        with _quick_imports():
+            from jaxrl.cli.startup import configure
 
-        configure(arguments)
-        return importlib.import_module(f"jaxrl.cli.{command}_command").main(arguments)
+            configure()
+            module = importlib.import_module(f"jaxrl.cli.{command}_command")
+        return module.main(arguments)
     except BadInput as error:
         return _fail(f"error: {error}", BAD_INPUT)
     except BrokenPipeError:
@@ -48,12 +52,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(traceback.format_exc(), FAILED)
 
 
+@contextlib.contextmanager
+def _quick_imports() -> Iterator[None]:
+    """Keeps the garbage collector from searching what a new process imports, which all lives on."""
+    if "jax" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _fail(message: str, status: int) -> int:
     print(message, file=sys.stderr, flush=True)
     if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
-        os._exit(
-            status
-        )  # an orderly exit would wait for the processes that are waiting for this one
+        # An orderly exit would wait for the processes that are waiting for this one.
+        os._exit(status)
     return status
 
 

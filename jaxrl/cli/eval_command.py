@@ -10,7 +10,8 @@ from jaxrl.cli import DONE, flags
 from jaxrl.cli.report import describe, print_table
 from jaxrl.runs.config import RunSettings
 from jaxrl.runs.display import warn
-from jaxrl.runs.loading import changed_env, trained_runs
+from jaxrl.runs.folder import Folder
+from jaxrl.runs.loading import trained_runs
 from jaxrl.runs.video import record
 from jaxrl.settings import settings_of
 from jaxrl.training import evaluate
@@ -39,11 +40,12 @@ class Eval(flags.Stored):
 def main(arguments: Sequence[str]) -> int:
     options = flags.parse(Eval, "eval", arguments)
     key = jax.random.key(settings_of(RunSettings)["seed"].parse(options.seed))
-    changes = flags.env_options(options.env_option)
+    changes = {f"env.{name}": x for name, x in flags.env_options(options.env_option).items()}
     rows: list[list[str]] = []
-    runs = trained_runs(options.folder, options.run, options.best, options.env, None, warn)
-    for run, state in runs:
-        env = changed_env(options.folder, run, options.env, changes)
+    folder = Folder(options.folder)
+    config = folder.read_config(options.agent, options.env)
+    for run, state in trained_runs(folder, config, options.run, options.best, warn):
+        env = config.make_env(run.overrides | changes) if changes else run.env
         episodes = env.eval_episodes if options.episodes is None else options.episodes
         if options.video and not rows:
             record(run.agent, state, env, key, options.video, greedy=options.greedy)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import tyro
 
 from jaxrl.agents import AGENTS
+from jaxrl.cli.startup import find_local_code
 from jaxrl.errors import BadInput, unknown
 from jaxrl.runs.config import summary_line
 from jaxrl.settings import Setting
@@ -25,6 +26,11 @@ class Stored:
     """The run folder."""
     env: str | None = None
     """The environment again, if it is my_module:factory."""
+    agent: str | None = None
+    """The agent again, if it is my_module:Class."""
+
+    def __post_init__(self) -> None:
+        find_local_code(self.agent, self.env)
 
 
 def parse(options: type[Options], program: str, arguments: Sequence[str]) -> Options:
@@ -36,15 +42,22 @@ def parse(options: type[Options], program: str, arguments: Sequence[str]) -> Opt
 def split_agent(command: str, arguments: Sequence[str]) -> tuple[str, list[str]]:
     """Takes the agent's name off the front. Without one, only --help is answered."""
     if arguments and not arguments[0].startswith("-"):
+        find_local_code(agent=arguments[0])
         return arguments[0], list(arguments[1:])
     if not {"-h", "--help"} & set(arguments):
         raise BadInput(f"Name the agent first: jaxrl {command} {{{','.join(AGENTS)}}} --env ID")
-    agents = "\n".join(f"  {name:<11}{summary_line(cls)}" for name, cls in AGENTS.items())
+    agents = "\n".join(f"  {name:<17}{text}" for name, text in agent_lines().items())
     print(
         f"usage: jaxrl {command} AGENT --env ID [options]\n\nagents:\n{agents}\n\n"
         f"`jaxrl {command} AGENT --help` lists every option and setting."
     )
     raise SystemExit(0)
+
+
+def agent_lines() -> dict[str, str]:
+    """What may stand for AGENT, each with a line about it."""
+    ours = {name: summary_line(cls) for name, cls in AGENTS.items()}
+    return ours | {"my_module:Class": "An agent of your own."}
 
 
 def parse_with_settings(

@@ -9,7 +9,6 @@ from jaxrl.cli import DONE, flags
 from jaxrl.cli.report import print_table
 from jaxrl.envs.registry import env_names
 from jaxrl.presets import all_presets
-from jaxrl.runs.config import summary_line
 
 
 @dataclasses.dataclass
@@ -19,7 +18,7 @@ class List:
 
 def main(arguments: Sequence[str]) -> int:
     flags.parse(List, "list", arguments)
-    print_table(["agent", ""], ([name, summary_line(cls)] for name, cls in AGENTS.items()))
+    print_table(["agent", ""], flags.agent_lines().items())
     print("\nenvironments")
     print(_wrapped([*env_names(), "envpool:ID", "gymnasium:ID", "my_module:factory"]))
     print("\ntuned settings, used by default")

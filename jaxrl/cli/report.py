@@ -14,6 +14,7 @@ from rich.table import Table
 
 from jaxrl.cli import DONE, FAILED, INTERRUPTED
 from jaxrl.envs.registry import names_code
+from jaxrl.runs.naming import is_own_agent
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -21,7 +22,10 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*row)
     width = None if sys.stdout.isatty() else 10_000
-    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+    console = Console(markup=False, emoji=False, highlight=False, width=width)
+    with console.capture() as drawn:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
 
 
 def describe(overrides: dict[str, Any]) -> str:
@@ -34,7 +38,8 @@ def conclude(summary: dict[str, Any], folder: str) -> int:
     if jax.process_index() == 0:
         if "interrupted" in statuses:
             env = ["--env", summary["env"]] if names_code(summary["env"]) else []
-            command = shlex.join(["jaxrl", "resume", folder, *env])
+            agent = ["--agent", summary["agent"]] if is_own_agent(summary["agent"]) else []
+            command = shlex.join(["jaxrl", "resume", folder, *agent, *env])
             print(f"Stopped and saved. To go on:\n  {command}")
         else:
             _print_ranking(summary["runs"])

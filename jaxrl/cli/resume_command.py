@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import tyro
 
 from jaxrl.cli import flags
+from jaxrl.cli.cluster import Cluster
 from jaxrl.cli.report import conclude
-from jaxrl.cli.startup import Cluster
 from jaxrl.runs import resume
 
 
@@ -27,5 +27,7 @@ def main(arguments: Sequence[str]) -> int:
     options = flags.parse(Resume, "resume", arguments)
     options.cluster.join()
     steps: Any = options.steps  # text such as 1e6, which is parsed like any setting
-    summary = resume(options.folder, steps=steps, devices=options.devices, env=options.env)
+    summary = resume(
+        options.folder, steps=steps, devices=options.devices, env=options.env, agent=options.agent
+    )
     return conclude(summary, options.folder)

@@ -7,11 +7,13 @@ import time
 from collections.abc import Sequence
 
 from jaxrl.cli import flags
+from jaxrl.cli.cluster import Cluster
 from jaxrl.cli.report import conclude
-from jaxrl.cli.startup import Cluster
+from jaxrl.cli.startup import find_local_code
 from jaxrl.errors import BadInput
 from jaxrl.runs import run
-from jaxrl.runs.config import agent_class, known_settings
+from jaxrl.runs.config import known_settings
+from jaxrl.runs.naming import agent_class
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -24,6 +26,9 @@ class Task:
     """Named settings, from `jaxrl list`."""
     config: str | None = None
     """A TOML file of settings, such as a run's config.toml."""
+
+    def __post_init__(self) -> None:
+        find_local_code(env=self.env)
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -9,17 +9,24 @@ from typing import Any
 import tomli_w
 
 from jaxrl import presets
-from jaxrl.agents import AGENTS, WRAPPERS
-from jaxrl.envs.registry import aliases, make_env, names_code
+from jaxrl.agents import WRAPPERS
+from jaxrl.envs.registry import aliases, make_env
 from jaxrl.envs.wrappers import Wrapping
-from jaxrl.errors import BadInput, unknown
+from jaxrl.errors import BadInput
+from jaxrl.runs import naming
+from jaxrl.runs.naming import AgentSource, is_own_agent
+from jaxrl.runs.naming import agent_class as agent_class
 from jaxrl.settings import Setting, Settings, parse_values, settings_of, static
 from jaxrl.types import Agent, Env
 
 FORMAT = 1
 MAX_CONFIG_BYTES = 1_000_000
-_FROM_PYTHON = "from Python: "  # stands for an agent or environment that no name describes
 _TABLES = ("env_options", "sweep")
+# The keys of a config file, and the options of `run` and `jaxrl train`, that are not settings.
+_RESERVED = {
+    *("format", "agent", "env", *_TABLES, "out", "preset", "config", "callback", "quiet"),
+    *("help", "env_option", "distributed", "coordinator", "num_processes", "process_id"),
+}
 
 
 class RunSettings(Settings):
@@ -103,6 +110,9 @@ def known_settings(agent: type[Agent]) -> dict[str, dict[str, Setting]]:
         wrappers[switch] = Setting(switch, bool, False, {"doc": summary_line(wrapper)})
         for name, setting in settings_of(wrapper).items():
             wrappers[f"{switch}_{name}"] = dataclasses.replace(setting, name=f"{switch}_{name}")
+    taken = {*_RESERVED, *wrappers, *settings_of(RunSettings), *settings_of(Wrapping)}
+    if clashes := sorted(taken & set(settings_of(agent))):
+        raise BadInput(f"{agent.__name__} has a setting {clashes[0]}, as every run has. Rename it.")
     return {
         "run": settings_of(RunSettings),
         "agent": settings_of(agent),
@@ -115,14 +125,8 @@ def summary_line(cls: type) -> str:
     return (cls.__doc__ or "").splitlines()[0]
 
 
-def agent_class(name: str) -> type[Agent]:
-    if name not in AGENTS:
-        raise unknown("agent", name, AGENTS)
-    return AGENTS[name]
-
-
 def resolve(
-    agent: str | Agent | None,
+    agent: AgentSource | None,
     env: Any,
     *,
     preset: str | None = None,
@@ -136,11 +140,12 @@ def resolve(
     """
     file, flags = dict(file or {}), dict(flags or {})
     written_agent, written_env = file.pop("agent", None), file.pop("env", None)
-    env = _env_from_file(written_env) if env is None else env
-    env_name = env if isinstance(env, str) else _FROM_PYTHON + type(env).__name__
-    name, prototype, given = _unwrapped(_agent_from_file(written_agent) if agent is None else agent)
-    if isinstance(agent, str) and written_agent not in (None, agent):
-        raise BadInput(f"The config is for {written_agent}, not {agent}. Train that agent instead.")
+    env = naming.env_from_file(written_env) if env is None else env
+    agent = naming.agent_from_file(written_agent) if agent is None else agent
+    env_name, (name, prototype, given) = naming.env_name(env), naming.unwrapped(agent)
+    renamed = is_own_agent(name) and is_own_agent(written_agent)  # as when its module has moved
+    if isinstance(agent, str) and written_agent not in (None, agent) and not renamed:
+        raise BadInput(f"The config is for {written_agent}, not {agent}. Name that agent instead.")
 
     groups = known_settings(type(prototype)).values()
     known = {name: setting for group in groups for name, setting in group.items()}
@@ -182,41 +187,6 @@ def read_config(path: str | Path) -> dict[str, Any]:
     if (written := Setting("format", int).parse(table.pop("format", FORMAT))) > FORMAT:
         raise BadInput(f"{path} has format {written}, newer than {FORMAT}. Upgrade jaxrl.")
     return table
-
-
-def _agent_from_file(name: Any) -> str:
-    if not isinstance(name, str):
-        raise BadInput(f"No agent is named. Give one of: {', '.join(AGENTS)}.")
-    if name.startswith(_FROM_PYTHON):
-        raise BadInput(f"The agent came {name}. Open this run from Python, and pass agent=.")
-    return name
-
-
-def _env_from_file(name: Any) -> str:
-    if not isinstance(name, str):
-        raise BadInput("No environment is named. Give --env; `jaxrl list` shows the choices.")
-    if name.startswith(_FROM_PYTHON) or names_code(name):
-        raise BadInput(
-            f"The environment {name!r} is code, which a file is not allowed to run. "
-            "If you trust it, give it again with --env (env= in Python)."
-        )
-    return name
-
-
-def _unwrapped(agent: str | Agent) -> tuple[str, Agent, dict[str, Any]]:
-    """An agent's name, the agent without its wrappers, and the settings of an agent object."""
-    if isinstance(agent, str):
-        return agent, agent_class(agent)(), {}
-    values: dict[str, Any] = {}
-    inner: Any = agent
-    for switch, wrapper in reversed(WRAPPERS.items()):
-        values[switch] = type(inner) is wrapper
-        if values[switch]:
-            values |= {f"{switch}_{name}": getattr(inner, name) for name in settings_of(wrapper)}
-            inner = inner.agent
-    own = {name: getattr(inner, name) for name in settings_of(type(inner))}
-    names = [name for name, cls in AGENTS.items() if cls is type(inner) and cls(**own) == inner]
-    return names[0] if names else _FROM_PYTHON + type(inner).__name__, inner, values | own
 
 
 def _table_name(key: str) -> str:

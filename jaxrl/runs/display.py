@@ -8,6 +8,7 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+_FIELDS = ("description", "fields[status]")
 _LINES = 10  # for each stage, when piped
 _LONGEST_SILENCE = 60  # seconds
 
@@ -22,10 +23,6 @@ class Display:
     def __init__(self, quiet: bool) -> None:
         self.quiet, self.bar = quiet, Progress(disable=True)
         self.title, self.shown, self.shown_at = "", 0, 0.0
-
-    def say(self, text: str) -> None:
-        if not self.quiet:
-            print(text, flush=True)
 
     def begin(self, title: str) -> None:
         self.end()
@@ -47,12 +44,10 @@ class Display:
             self.bar.update(self.bar.task_ids[0], completed=done, status=status)
         elif int(done * _LINES) > self.shown or time.monotonic() > self.shown_at + _LONGEST_SILENCE:
             self.shown, self.shown_at = int(done * _LINES), time.monotonic()
-            self.say(f"{self.title} {done:4.0%}  {status}")
+            if not self.quiet:
+                print(f"{self.title} {done:4.0%}  {status}", flush=True)
 
     def end(self) -> None:
         if self.bar.task_ids:
             self.bar.stop()
             self.bar = Progress(disable=True)
-
-
-_FIELDS = ("description", "fields[status]")

@@ -12,7 +12,7 @@ import filelock
 
 from jaxrl.errors import BadInput
 from jaxrl.runs.config import Config, read_config, resolve
-from jaxrl.types import Agent
+from jaxrl.runs.naming import AgentSource
 
 
 class Folder:
@@ -46,9 +46,9 @@ class Folder:
             raise BadInput(f"{self.path} holds no run: config.toml is missing. Give a run's --out.")
         return read_config(self.config)
 
-    def read_config(self, agent: Agent | None = None, env: Any = None, **flags: Any) -> Config:
+    def read_config(self, agent: AgentSource | None = None, env: Any = None) -> Config:
         """The run's configuration. No preset applies, so tuning cannot change a stored run."""
-        return resolve(agent, env, file=self.read_table(), flags=flags, tuned=False)
+        return resolve(agent, env, file=self.read_table(), tuned=False)
 
     def read_waves(self, runs: int) -> list[list[int]] | None:
         """Which runs train together, or None if that is not recorded yet."""

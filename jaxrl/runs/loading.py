@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,12 +10,14 @@ import jax.numpy as jnp
 
 from jaxrl.errors import BadInput
 from jaxrl.runs.checkpoints import Checkpoints
+from jaxrl.runs.config import Config
 from jaxrl.runs.folder import Folder
+from jaxrl.runs.naming import AgentSource
 from jaxrl.runs.plan import Run, list_runs, stage_programs
 from jaxrl.runs.standing import Standing
 from jaxrl.training.program import select
 from jaxrl.training.trainer import start_actors
-from jaxrl.types import Agent, Env, TrainState
+from jaxrl.types import Agent, TrainState
 
 
 def load(
@@ -24,7 +26,7 @@ def load(
     run: int = 0,
     best: bool = False,
     env: Any = None,
-    agent: Agent | None = None,
+    agent: AgentSource | None = None,
 ) -> tuple[Agent, TrainState]:
     """The agent and its whole state, ready for `evaluate` or `train`.
 
@@ -33,7 +35,8 @@ def load(
         best: The state with the best score, in place of the latest.
         env: Needed again if the environment is your own code; `agent` likewise.
     """
-    [(found, state)] = trained_runs(folder, run, best, env, agent, warnings.warn)
+    paths = Folder(folder)
+    [(found, state)] = trained_runs(paths, paths.read_config(agent, env), run, best, warnings.warn)
     if found.env.on_host:
         key = jax.random.fold_in(jax.random.key(found.seed), state.updates)
         indices = jnp.arange(found.agent.batch_shape(found.env.spec)[1])
@@ -42,17 +45,10 @@ def load(
 
 
 def trained_runs(
-    path: str | os.PathLike[str],
-    number: int | None,
-    best: bool,
-    env: Any,
-    agent: Agent | None,
-    warn: Callable[[str], None],
+    folder: Folder, config: Config, number: int | None, best: bool, warn: Callable[[str], None]
 ) -> Iterator[tuple[Run, TrainState]]:
     """Each run with its saved state, or only the one with this number."""
-    folder = Folder(path)
-    config = folder.read_config(agent, env)
-    runs = list_runs(config)
+    path, runs = folder.path, list_runs(config)
     if number is not None and not 0 <= number < len(runs):
         raise BadInput(f"There is no run {number} in {path}. Choose from 0 to {len(runs) - 1}.")
     for index, members in enumerate(folder.read_waves(len(runs)) or [list(range(len(runs)))]):
@@ -70,13 +66,3 @@ def trained_runs(
             if number in (None, member):
                 state = select(standing.best if best else standing.latest, place)
                 yield runs[member], jax.tree.map(jnp.asarray, state)
-
-
-def changed_env(
-    path: str | os.PathLike[str], run: Run, env: Any, options: Mapping[str, Any]
-) -> Env:
-    """A run's environment with some options changed."""
-    if not options:
-        return run.env
-    overrides = run.overrides | {f"env.{k.replace('-', '_')}": v for k, v in options.items()}
-    return Folder(path).read_config(None, env).make_env(overrides)

@@ -96,6 +96,8 @@ def _curves(folder: Folder, metric: str) -> dict[str, list[Curve]]:
     """Each run's curve, grouped by swept values. Stages without the metric leave a gap."""
     table = folder.read_table()
     columns, rows = read_metrics(folder.metrics)
+    if metric not in columns and f"episode_{metric}" in columns:
+        metric = f"episode_{metric}"  # evaluations call the same figure "success" or "return"
     if metric not in columns:
         raise unknown(f"metric in {folder.path}:", metric, [c for c in columns if c not in PLACE])
     points: dict[int, list[tuple[float, float]]] = {}

@@ -8,7 +8,9 @@ from jaxrl.errors import BadInput
 from jaxrl.learning.wrapper import AgentWrapper
 from jaxrl.runs.config import Config
 from jaxrl.runs.display import warn
+from jaxrl.runs.folder import Folder
 from jaxrl.runs.loading import trained_runs
+from jaxrl.runs.naming import is_own_agent
 from jaxrl.runs.plan import Run
 from jaxrl.training.trainer import handed_over, initial_state
 from jaxrl.types import Counter, TrainState
@@ -18,9 +20,14 @@ def reused_state(config: Config, runs: list[Run]) -> TrainState:
     """What the last stage of each of these runs takes over. Its steps count from 0."""
     path = config.run.reuse
     assert path is not None
-    # A folder may not name code, so a user's own environment stands in for the stored one.
-    own = config.env_source if names_code(config.env) else None
-    [(source, state)] = trained_runs(path, 0, False, own, None, warn)
+    folder = Folder(path)
+    # A folder may not name code, so a user's own agent and environment stand in for those stored.
+    both_own = is_own_agent(config.agent) and is_own_agent(folder.read_table().get("agent"))
+    stored = folder.read_config(
+        config.prototype if both_own else None,
+        config.env_source if names_code(config.env) else None,
+    )
+    [(source, state)] = trained_runs(folder, stored, 0, False, warn)
     agent, trained, zero = source.agent, state.agent, jnp.int32(0)
     while isinstance(agent, AgentWrapper):
         trained, agent = agent.inner(trained), agent.agent

@@ -13,19 +13,19 @@ from jaxrl.runs.config import Config, read_config, resolve
 from jaxrl.runs.display import Display, warn
 from jaxrl.runs.folder import Folder, write_json, write_whole
 from jaxrl.runs.logs import Callback, Logs
+from jaxrl.runs.naming import AgentSource
 from jaxrl.runs.plan import Run, check_wave, list_runs, make_waves
 from jaxrl.runs.plotting import draw_own_curve
 from jaxrl.runs.reuse import reused_state
 from jaxrl.runs.stopping import largest, stop_requests
 from jaxrl.runs.summary import add_timings, add_wave, new_summary
 from jaxrl.runs.wave import Session, Wave
-from jaxrl.types import Agent
 
 _LOG_ROWS = 100
 
 
 def run(
-    agent: str | Agent | None,
+    agent: AgentSource | None,
     env: Any,
     out: str | os.PathLike[str],
     *,
@@ -38,7 +38,8 @@ def run(
     """Does what `jaxrl train` does, and returns the summary. See each run's "status" in it.
 
     Args:
-        agent: A name, which brings the tuned preset, or an agent, which keeps its own settings.
+        agent: A name, which brings the tuned preset; "my_module:Class" or the class itself; or an
+            agent, which keeps its own settings.
         env: Whatever `make_env` takes. With `config`, this and `agent` may be None.
         out: The run folder, which must not hold a run yet.
         callback: Gets each row of metrics.csv as a dict, with "steps_per_second" added.
@@ -64,7 +65,7 @@ def resume(
     steps: int | None = None,
     devices: int | None = None,
     env: Any = None,
-    agent: Agent | None = None,
+    agent: AgentSource | None = None,
     callback: Callback | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
@@ -76,7 +77,10 @@ def resume(
         env: Needed again if the environment is your own code; `agent` likewise.
     """
     paths, display = Folder(folder), Display(quiet)
-    config = _on_the_same_env(paths.read_config(agent, env), paths.read_table().get("env"), env)
+    config, stored = paths.read_config(agent, env), paths.read_table()
+    config = _on_the_same_env(config, stored.get("env"), env)
+    if not isinstance(agent, str):
+        config = dataclasses.replace(config, agent=stored.get("agent", config.agent))
     if steps is not None:
         config = config.updated(steps=steps)
     if devices is not None:
@@ -109,11 +113,8 @@ def _execute(
     callback: Callback | None,
     is_new: bool,
 ) -> dict[str, Any]:
-    text, summary, writes = (
-        config.to_toml(),
-        new_summary(config, runs, folder),
-        jax.process_index() == 0,
-    )
+    text, summary = config.to_toml(), new_summary(config, runs, folder)
+    writes = jax.process_index() == 0
     display.quiet |= not writes
     with contextlib.ExitStack() as stack:
         stop, logs = stack.enter_context(stop_requests()), None

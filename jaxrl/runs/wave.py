@@ -47,6 +47,7 @@ class Wave:
         self.session, self.runs, self.title = session, runs, title
         self.settings = session.config.run
         self.stages = stage_programs(runs, self.settings.steps, self.settings.devices)
+        self.iterations = [iterations_for(s.agent, runs[0].env, s.steps) for s, _ in self.stages]
         self.checkpoints = Checkpoints(session.folder.checkpoints, number)
         self.episodes = self.settings.eval_episodes or runs[0].env.eval_episodes
         self.standing = self._restored()
@@ -80,8 +81,7 @@ class Wave:
 
     def _left(self, standing: Standing) -> int:
         """The iterations that remain in the current stage."""
-        stage = self.stages[standing.stage][0]
-        return iterations_for(stage.agent, self.runs[0].env, stage.steps) - standing.iteration
+        return self.iterations[standing.stage] - standing.iteration
 
     def _restored(self) -> Standing:
         programs, logs = [program for _, program in self.stages], self.session.logs
@@ -116,7 +116,7 @@ class Wave:
 
     def _train_stage(self, stage: Stage, program: Program) -> bool:
         standing, env = self.standing, self.runs[0].env
-        total = iterations_for(stage.agent, env, stage.steps)
+        total = self.iterations[standing.stage]
         if standing.iteration >= total or not standing.healthy.any():
             return True
         steps = self.settings.log_every, self.settings.eval_every, self.settings.checkpoint_every

@@ -5,6 +5,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -48,6 +49,7 @@ def test_list_and_help_show_what_there_is(jaxrl):
     assert status == 0
     assert all(word in text for word in ("a2c", "Breakout-MinAtar", "monte-carlo"))
     assert "MNISTBandit" not in text
+    assert " \n" not in text
     status, text = jaxrl("train", "ppo", "--help")
     assert status == 0
     assert all(
@@ -70,6 +72,9 @@ def test_ppo_solves_cartpole_with_its_preset(jaxrl, tmp_path):
         ("trian", "Did you mean 'train'"),
         ("train pop --env CartPole-v1", "Did you mean 'ppo'"),
         ("train --env CartPole-v1", "Name the agent"),
+        ("train nowhere:DQN --env CartPole-v1", "Write my_module:Class"),
+        ("train tests.probes:Clock --env CartPole-v1", "not an agent's class"),
+        ("train jaxrl.agents:Curious --env CartPole-v1", "Give every field a default"),
         ("train ppo", "Give --env"),
         ("train ppo --env CartPol", "Did you mean 'CartPole-v1'"),
         ("train ppo --env nowhere:make", "Cannot import 'nowhere'"),
@@ -124,6 +129,22 @@ def test_an_interrupted_run_prints_a_command_that_resumes(jaxrl, monkeypatch):
     assert "Saved in [my] $run" in text
 
 
+def test_an_agent_from_outside_is_swept_resumed_evaluated_and_exported(jaxrl, monkeypatch):
+    name, env = "experiments.dqn:DQN", ["--env", tiny.ENV]
+    small = "--num-envs 2 --hidden-sizes 4 --replay-length 16 --samples 2 --minibatches 1"
+    run = "--steps 64 --checkpoint-every 16 --sweep target-rate=0.1,1 --devices 1 --out run"
+    with monkeypatch.context() as patch:
+        patch.setattr(Logs, "sync", lambda self: os.kill(os.getpid(), signal.SIGINT))
+        status, text = jaxrl("train", name, *env, *small.split(), *run.split())
+    assert status == 130
+    assert "give it again with --agent" in jaxrl("resume", "run", *env)[1]
+    assert "is for experiments.dqn:DQN" in jaxrl("resume", "run", *env, "--agent", "ppo")[1]
+    assert "target_rate=1.0" in jaxrl(*shlex.split(text.splitlines()[-1])[1:])[1]
+    again = ["run", *env, "--agent", name, "--run", 1]
+    assert "1 +/- 0" in jaxrl("eval", *again, "--env-option", "time-limit=1")[1]
+    assert "run 1 (seed 0 target_rate=1.0)" in jaxrl("export", *again, "--out", "policy")[1]
+
+
 def test_a_sweep_is_ranked_and_a_divergence_exits_1(jaxrl):
     sweep = ["--sweep", "env.reward=1.0,3e38,2.0", "--no-normalize-rewards", "--devices", 1]
     status, text = jaxrl("train", "ppo", "--env", "tests.probes:Clock", *tiny.as_flags(), *sweep)
@@ -146,14 +167,16 @@ def test_plot_draws_any_metric(jaxrl, stored):
     assert jaxrl("plot", stored, "--metric", "entropy", "--out", "a.png")[0] == 0
     assert len(Image.open("a.png").getcolors(10**6)) > 50
     assert "Did you mean 'entropy'" in jaxrl("plot", stored, "--metric", "entropi")[1]
+    assert jaxrl("plot", stored, "--metric", "length")[0] == 0
 
 
 def test_an_export_runs_at_any_batch_size_without_jaxrl(jaxrl, stored):
-    assert jaxrl("export", stored, "--out", "policy.jax")[0] == 0
-    code = """
-import sys, jax, numpy as np
+    status, text = jaxrl("export", stored, "--out", "policy.jax")
+    assert status == 0
+    code = f"""
+import sys
 sys.modules.update(jaxrl=None, flax=None, gymnax=None)
-policy = jax.export.deserialize(bytearray(open("policy.jax", "rb").read()))
+{textwrap.dedent(text.partition("installed:")[2])}
 for n in (1, 50):
     inputs = np.zeros((n, 4), "f"), np.zeros((n, 6), "f"), np.ones(n, bool), np.uint32(0)
     action, memory = policy.call(*inputs)
@@ -183,3 +206,6 @@ def test_the_working_folder_is_importable_only_for_a_factory(jaxrl, stored, tmp_
     assert str(tmp_path) not in sys.path
     (tmp_path / "my_module.py").write_text("def make():\n    return 3")
     assert "int is not an environment" in jaxrl("train", "ppo", "--env=my_module:make")[1]
+    sys.path.remove(str(tmp_path))
+    (tmp_path / "my_agent.py").write_text("from jaxrl.agents import PPO as Mine")
+    assert "--gae-lambda" in jaxrl("train", "my_agent:Mine", "--help")[1]

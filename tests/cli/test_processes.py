@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import subprocess
+import sys
 import time
 
 import chex
@@ -81,3 +82,14 @@ def test_two_processes_train_as_four_devices_and_end_together(tmp_path):
     jaxrl.runs.resume(folder, env=ENV, devices=4, quiet=True)
     states = (jaxrl.load(tmp_path / name, env=ENV)[1] for name in ("one", "two"))
     chex.assert_trees_all_close(*states, atol=1e-4)
+
+
+def test_each_core_gets_a_device():
+    code = """
+import gc, os, jaxrl.cli
+os.sched_getaffinity, os.cpu_count = lambda _: range(3), lambda: 3
+jaxrl.cli.main(["plot"])
+import jax
+assert jax.device_count() == 3 and gc.isenabled()
+"""
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"XLA_FLAGS": ""}, check=True)

@@ -5,6 +5,7 @@ import pytest
 from jaxrl.agents import AGENTS, PPO, NormalizeRewards
 from jaxrl.presets import all_presets
 from jaxrl.runs.config import read_config, resolve
+from jaxrl.settings import static
 
 CLEAN = 'agent = "ppo"\nenv = "CartPole-v1"\nsteps = 1000000\nlearning_rate = 0.002\n'
 
@@ -55,7 +56,17 @@ def test_a_file_never_runs_the_code_that_it_names(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ValueError, match="give it again with --env"):
         from_text(tmp_path, CLEAN.replace("CartPole-v1", "planted:make"))
+    with pytest.raises(ValueError, match="give it again with --agent"):
+        from_text(tmp_path, CLEAN.replace("ppo", "planted:make"))
     assert "planted" not in sys.modules
+
+
+def test_an_agent_of_ones_own_may_not_take_a_name_that_runs_use():
+    class Clashing(PPO):
+        steps: int = static(3, "Planning steps.")
+
+    with pytest.raises(ValueError, match="Clashing has a setting steps"):
+        resolve(Clashing, "CartPole-v1")
 
 
 def test_later_layers_win():

@@ -12,9 +12,10 @@ from PIL import Image
 
 import jaxrl
 from jaxrl import runs
-from jaxrl.agents import PPO
+from jaxrl.agents import PPO, IC3Net
 from jaxrl.runs import plan
 from jaxrl.runs.folder import Folder
+from jaxrl.training.trainer import initial_state
 from tests import tiny
 from tests.probes import Lottery
 from tests.tiny import ENV, SETTINGS, outcome
@@ -218,7 +219,7 @@ def test_each_run_of_a_sweep_matches_that_run_alone(finished, tmp_path):
 
 
 def test_runs_that_do_not_fit_together_go_in_waves(finished, monkeypatch):
-    config = Folder(finished).read_config(env=ENV, seeds=5)
+    config = Folder(finished).read_config(env=ENV).updated(seeds=5)
     five = plan.list_runs(config)
     each = plan.stage_programs(five, 960, None)[0][1].footprint()
     monkeypatch.setattr(plan, "device_memory", lambda: 5 * each)
@@ -244,6 +245,17 @@ def test_an_agent_from_python_must_be_given_again(tmp_path):
     with pytest.raises(ValueError, match="pass agent="):
         jaxrl.load(tmp_path, env=Lottery())
     assert jaxrl.load(tmp_path, env=Lottery(), agent=agent)[0] == agent
+
+
+@pytest.mark.parametrize("reset_slots", [False, True])
+def test_an_export_takes_the_labels_that_its_agent_acts_on(tmp_path, reset_slots):
+    agent = IC3Net(num_envs=1, hidden_size=4, reset_slots=reset_slots)
+    env = jaxrl.make_env("TrafficJunction-easy")
+    shapes = jax.eval_shape(initial_state, agent, env, jax.random.key(0))
+    state = jax.tree.map(lambda x: np.full(x.shape, 0.1).astype(x.dtype), shapes)
+    policy = runs.export(agent, state, tmp_path / "policy")
+    keywords = jax.tree.unflatten(policy.in_tree, policy.in_avals)[1]
+    assert list(keywords.get("labels", {})) == ["completed"] * reset_slots
 
 
 def test_a_format_1_folder_opens_whole(tmp_path):
