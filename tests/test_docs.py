@@ -1,7 +1,9 @@
 """The manual's examples run, its links lead somewhere, and every agent is under contract."""
 
+import ast
 import importlib
 import re
+import textwrap
 
 import pytest
 
@@ -10,16 +12,33 @@ from tests.contract import Contract
 from tests.tiny import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-# The other pages' examples train for minutes, or need the reader's own code.
-RUNNABLE = ["README.md", "docs/losses.md", "docs/runs.md", "docs/agents/actor-critic.md"]
 
 
-@pytest.mark.parametrize("page", RUNNABLE)
+def examples(page):
+    """A page's Python blocks, which run as one script."""
+    blocks = re.findall(r"^ *```python\n(.*?)^ *```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return "\n".join(map(textwrap.dedent, blocks))
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
+    exec(examples(page), {})
+
+
+def test_examples_import_only_public_names():
+    code = "\n".join([*map(examples, PAGES), (ROOT / "experiments" / "dqn.py").read_text()])
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "jaxrl":
+            public = getattr(importlib.import_module(node.module), "__all__", ())
+            assert {alias.name for alias in node.names} <= set(public), node.module
+
+
+def test_the_architecture_lists_every_public_module():
+    files = [x for x in ROOT.glob("jaxrl/**/*.py") if "\n__all__ = " in x.read_text()]
+    modules = {".".join(x.relative_to(ROOT).with_suffix("").parts) for x in files}
+    listed = re.findall(r"^\| `(jaxrl[\w.]*)`", (ROOT / "docs/architecture.md").read_text(), re.M)
+    assert set(listed) == {module.removesuffix(".__init__") for module in modules}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
