@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxrl.losses import softmax
 from jaxrl.losses.actor_critic import categorical_entropy
-from jaxrl.losses.softmax import log_softmax, row_sum
 
 __all__ = ["Categorical", "Distribution", "Gaussian", "MultiCategorical"]
 
@@ -44,9 +44,9 @@ class Categorical(NamedTuple):
         return sample
 
     def log_prob(self, sample: Array) -> Array:
-        # A select, unlike a gather, fuses and has no scatter in its gradient.
-        chosen = sample[..., None] == jnp.arange(self.logits.shape[-1])
-        return row_sum(jnp.where(chosen, log_softmax(self.logits), 0))
+        # A one-hot row, unlike a gather, fuses and has no scatter in its gradient.
+        chosen = jax.nn.one_hot(sample, self.logits.shape[-1], dtype=self.logits.dtype)
+        return softmax.log_prob(self.logits, chosen)
 
     def entropy(self) -> Array:
         return categorical_entropy(self.logits)

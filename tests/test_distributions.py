@@ -58,3 +58,20 @@ def test_a_saturated_tanh_is_not_inverted():
 def test_a_squashed_action_has_the_bounds_and_shape_of_its_space():
     policy = Gaussian(jnp.zeros(2), jnp.zeros(2), np.zeros((1, 2)), np.full((1, 2), 4), True)
     assert policy.action(jnp.array([0.0, 50.0])).tolist() == [[2, 4]]
+
+
+@pytest.mark.parametrize("choices", [3, 11])
+def test_closed_form_derivatives_equal_automatic_ones(choices):
+    logits = jax.random.normal(jax.random.key(1), (2, choices))
+
+    def ours(logits):
+        policy = Categorical(logits)
+        return (policy.log_prob(jnp.array([2, 0])) * policy.entropy()).sum()
+
+    def plain(logits):
+        logs = jax.nn.log_softmax(logits)
+        return (logs[(0, 1), (2, 0)] * -(jnp.exp(logs) * logs).sum(-1)).sum()
+
+    for derivative in (jax.grad, jax.hessian):
+        found, expected = (jax.jit(derivative(f))(logits) for f in (ours, plain))
+        np.testing.assert_allclose(found, expected, atol=1e-5)

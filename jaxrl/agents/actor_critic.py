@@ -1,27 +1,25 @@
-"""What A2C and PPO share: their networks, how they act, and their advantages."""
-
-from typing import Any
+"""What A2C and PPO share: their settings, networks and advantages."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl import losses, spaces
+from jaxrl import spaces
 from jaxrl.distributions import Distribution
 from jaxrl.errors import BadInput
-from jaxrl.learning.learner import Learner
+from jaxrl.learning.policy import PolicyLearner
+from jaxrl.learning.windows import window_gae
 from jaxrl.networks.actor_critic import ActorCriticNetwork, Tower
-from jaxrl.networks.heads import Deviation, PolicyHead, ValueHead, policy_noise
+from jaxrl.networks.heads import Deviation, PolicyHead, ValueHead
 from jaxrl.networks.layers import Activation
 from jaxrl.networks.memory import Core, MemoryKind, empty_memory
 from jaxrl.networks.torsos import OwnTorso, Torso, TorsoKind, check_torso
 from jaxrl.settings import opaque, static, traced
-from jaxrl.types import AgentState, PyTree, Spec, TimeStep, Trajectory
+from jaxrl.types import PyTree, Spec, Trajectory
 
 
-class ActorCritic(Learner):
+class ActorCritic(PolicyLearner):
     """A policy and a value function. The weights are `state.shared["model"].params`."""
 
     gamma: float = traced(0.99, "The discount.", low=0, high=1)
@@ -64,38 +62,9 @@ class ActorCritic(Learner):
         value = ValueHead(self.precision)
         return ActorCriticNetwork(policy, value if self.shared_network else tower(value))
 
-    def initial_params(self, spec: Spec, key: Array) -> PyTree:
-        inputs = self.initial_memory(spec), spaces.zeros(spec.obs, 1), jnp.ones(1, bool), None, 1.0
-        variables = self.network(spec).init(key, *inputs)
-        if others := sorted(set(variables) - {"params"}):
-            raise BadInput(
-                f"The module may hold only parameters, but it has {others}. Remove them."
-            )
-        return variables["params"]
-
     def initial_memory(self, spec: Spec) -> PyTree:
         memory = empty_memory(self.memory, self.memory_size)
         return memory, () if self.shared_network else memory
-
-    def unroll(
-        self, spec: Spec, params: PyTree, memory: PyTree, steps: TimeStep
-    ) -> tuple[PyTree, Distribution, Array]:
-        """The memory after [T, ...] rows, and the policy and value at each."""
-        inputs = memory, steps.obs, steps.first, steps.action_mask, self.initial_std
-        outputs: Any = self.network(spec).apply({"params": params}, *inputs)
-        return outputs
-
-    def noise(self, spec: Spec, key: Array) -> Array:
-        return policy_noise(spec.action, key)
-
-    def act(
-        self, state: AgentState, memory: PyTree, timestep: TimeStep, noise: PyTree, greedy: bool
-    ) -> tuple[Array, PyTree, Array]:
-        """Records only the sample, so the compiler drops a feed-forward critic from the rollout."""
-        row = jax.tree.map(lambda x: x[None], timestep)
-        memory, policy, _ = self.unroll(state.spec, state.shared["model"].params, memory, row)
-        sample = policy.mode() if greedy else policy.perturbed(noise)
-        return policy.action(sample)[0], memory, sample[0]
 
     @staticmethod
     def log_probs(policy: Distribution, trajectory: Trajectory) -> Array:
@@ -105,13 +74,4 @@ class ActorCritic(Learner):
 
     def advantages(self, trajectory: Trajectory, values: Array) -> tuple[Array, Array]:
         """[T, B] advantages and value targets, from the values at all T + 1 rows."""
-        after = trajectory.after
-        return losses.gae(
-            after.reward,
-            values[:-1],
-            values[1:],
-            after.terminated,
-            after.last,
-            gamma=self.gamma,
-            lam=self.gae_lambda,
-        )
+        return window_gae(trajectory, values, self.gamma, self.gae_lambda)

@@ -87,6 +87,8 @@ class PPO(ActorCritic):
             axis=0 if self.memory == "none" else 1,
             axis_name=axis_name,
             stop=None if limit is None else lambda metrics: metrics["approx_kl"] > limit,
+            # Advantages that are standardised in each minibatch need it whole.
+            valid=None if self.recompute_advantages else lambda minibatch: minibatch.valid,
         )
         state = state.replace(shared={"model": model, "returns": returns})
         return state, {**metrics, "explained_variance": explained}
@@ -152,5 +154,5 @@ class PPO(ActorCritic):
             "approx_kl": masked_mean(excess - log_ratio, mask),
             "clip_fraction": masked_mean(jnp.abs(excess) > self.clip, mask),
         }
-        share = device_share(mask, axis_name)
+        share = device_share(mask, axis_name) if self.recompute_advantages else 1
         return jax.tree.map(lambda x: share * x, (loss, metrics))

@@ -9,6 +9,7 @@ import jax
 
 from jaxrl.envs.registry import names_code
 from jaxrl.runs.naming import is_own_agent
+from jaxrl.training.compiler import usable_cores
 
 
 def configure() -> None:
@@ -17,8 +18,7 @@ def configure() -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
         jax.config.update("jax_compilation_cache_dir", str(cache))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    set_cpu_devices(cores or 1)
+    set_cpu_devices(usable_cores())
 
 
 def set_cpu_devices(count: int) -> None:

@@ -44,6 +44,6 @@ class RunningMoments(NamedTuple):
 
 def explained_variance(values: Array, targets: Array, mask: Array, axis_name: str | None) -> Array:
     """1 - Var(targets - values) / Var(targets); NaN where the targets are constant."""
-    total = masked_moments(targets, mask, axis_name)[1]
-    unexplained = masked_moments(targets - values, mask, axis_name)[1]
+    both = jnp.stack([targets, targets - values])
+    total, unexplained = jax.vmap(lambda x: masked_moments(x, mask, axis_name)[1])(both)
     return jnp.where(total > 0, 1 - unexplained / total, jnp.nan)

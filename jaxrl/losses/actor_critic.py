@@ -5,8 +5,8 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
+from jaxrl.losses import softmax
 from jaxrl.losses.masking import masked_mean, same_shape, selected, standardized, wide
-from jaxrl.losses.softmax import log_softmax, row_sum
 
 
 def policy_gradient_loss(
@@ -123,9 +123,7 @@ def categorical_entropy(logits: ArrayLike) -> Array:
     >>> round(float(categorical_entropy(jnp.array([0.0, 0.0, -jnp.inf]))), 4)
     0.6931
     """
-    logits = wide(logits)
-    log_probs = log_softmax(jnp.maximum(logits, jnp.finfo(logits.dtype).min / 2))
-    return -row_sum(jnp.exp(log_probs) * jnp.maximum(log_probs, -1e4))
+    return softmax.entropy(wide(logits))
 
 
 def standardize(x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:

@@ -7,7 +7,7 @@ from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from jaxrl.losses.masking import masked_mean, same_shape, selected
-from jaxrl.losses.softmax import log_softmax, row_sum
+from jaxrl.losses.softmax import log_prob
 
 
 def distillation_loss(
@@ -30,7 +30,7 @@ def distillation_loss(
     """
     same_shape(logits=logits, teacher_logits=teacher_logits)
     targets = jax.nn.softmax(stop_gradient(_rows(teacher_logits, mask, 1)))
-    return masked_mean(_cross_entropy(_rows(logits, mask, 1), targets), mask)
+    return masked_mean(-log_prob(_rows(logits, mask, 1), targets), mask)
 
 
 def next_frame_loss(logits: ArrayLike, cells: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
@@ -52,7 +52,7 @@ def next_frame_loss(logits: ArrayLike, cells: ArrayLike, *, mask: ArrayLike | No
     logits = _rows(logits, mask, 3)
     same_shape(logits_of_one_class=logits[..., 0], cells=cells)
     targets = jax.nn.one_hot(jnp.asarray(cells), logits.shape[-1])
-    return masked_mean(_cross_entropy(logits, targets).mean((-2, -1)), mask)
+    return masked_mean(-log_prob(logits, targets).mean((-2, -1)), mask)
 
 
 def event_loss(logits: ArrayLike, events: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
@@ -82,7 +82,3 @@ def _rows(x: ArrayLike, mask: ArrayLike | None, trailing: int) -> Array:
         return selected(x, None)
     same_shape(rows=jnp.asarray(x)[(..., *(0,) * trailing)], mask=mask)
     return selected(x, jnp.expand_dims(jnp.asarray(mask), range(-trailing, 0)))
-
-
-def _cross_entropy(logits: Array, targets: Array) -> Array:
-    return -row_sum(targets * jnp.where(targets > 0, log_softmax(logits), 0))

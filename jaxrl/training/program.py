@@ -18,7 +18,7 @@ from jaxrl.callbacks import surfaced
 from jaxrl.errors import BadInput
 from jaxrl.training.checks import check_fits, footprint
 from jaxrl.training.chunk import Totals, metric_names, run_chunk
-from jaxrl.training.compiler import compiler_options
+from jaxrl.training.compiler import compiler_options, hasty_options
 from jaxrl.training.evaluation import evaluate
 from jaxrl.training.keys import pack
 from jaxrl.training.loop import advance, collect
@@ -109,7 +109,7 @@ class Program:
             return fresh if stage is None else handed_over(stage, previous, fresh)
 
         began = time.perf_counter()
-        program = jax.jit(_over_runs(one, self.runs), compiler_options=compiler_options(once=True))
+        program = jax.jit(_over_runs(one, self.runs), compiler_options=hasty_options())
         state = jax.device_get(program(self.agents, self.envs, self.keys, previous))
         self.compile_seconds += time.perf_counter() - began
         return state
@@ -155,7 +155,8 @@ class Program:
             jax.block_until_ready(program(jax.tree.map(np.array, placed), *arguments))
             self.compiled = program
         else:
-            self.compiled = program.lower(placed, *arguments).compile(compiler_options())
+            options = compiler_options(self.devices)
+            self.compiled = program.lower(placed, *arguments).compile(options)
         self.compile_seconds += time.perf_counter() - began
 
     def run(

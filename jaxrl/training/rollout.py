@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxrl.learning.table import scan_tabulated
 from jaxrl.training import batching, keys
 from jaxrl.training.keys import Use
 from jaxrl.types import Actors, Agent, AgentState, Env, PyTree, TimeStep, Trajectory
@@ -15,6 +16,8 @@ from jaxrl.types import Actors, Agent, AgentState, Env, PyTree, TimeStep, Trajec
 # A whole window's resets are drawn in one batch before the scan if they are this small, each or
 # together. Either way they are the same resets.
 _RESET_BYTES, _WINDOW_RESET_BYTES = 256, 16 * 2**20
+# With more environments than this, a CPU spends longer filling a table than launching kernels.
+_FEW_ENVS = 16
 
 
 def start(agent: Agent, env: Env, key: Array, indices: Array) -> Actors:
@@ -79,8 +82,10 @@ def rollout(
             play = batching.restart(_due(env, timestep, draw["time"]), fresh, play)
         return (play, memory), (timestep, action, extras)
 
+    few_kernels = not env.on_host and (count <= _FEW_ENVS or jax.default_backend() != "cpu")
+    scan: Any = scan_tabulated if few_kernels else jax.lax.scan
     with jax.named_scope("rollout"):
-        (play, memory), (rows, action, extras) = jax.lax.scan(step, (play, actors.memory), draws)
+        (play, memory), (rows, action, extras) = scan(step, (play, actors.memory), draws)
     env_state, timestep = play
     steps = jax.tree.map(lambda x, last: jnp.concatenate([x, last[None]]), rows, timestep)
     episode, ended, episodes = _tally_window(actors.episode, steps)

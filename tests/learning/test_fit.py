@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,10 +6,10 @@ import optax
 import pytest
 
 from jaxrl.learning.fit import Model, device_share, fit
-from jaxrl.learning.gather import gatherer
 from jaxrl.learning.learner import Learner
 from jaxrl.learning.shuffle import permutations
 from jaxrl.learning.statistics import RunningMoments, explained_variance
+from jaxrl.learning.table import gatherer, scan_tabulated
 from jaxrl.losses.masking import masked_mean
 
 KEY = jax.random.key(0)
@@ -148,3 +149,32 @@ def test_packed_rows_come_back_exactly(axis):
     taken = gatherer(list(map(jnp.asarray, batch)), axis)(jnp.array([2, 0]))
     for x, found in zip(batch, taken, strict=True):
         np.testing.assert_array_equal(found, x.take([2, 0], axis), strict=True)
+
+
+def test_a_scan_over_tables_equals_a_plain_one():
+    def step(carry, x):
+        counts, flags, wide = carry
+        return (counts * 1000 - x, ~flags, wide + x), {"counts": counts, "wide": wide, "none": None}
+
+    start = jnp.array([[1, -2], [3, 4], [5, 6]]), jnp.array([True, False, True]), jnp.ones((3, 20))
+    results = [scan(step, start, jnp.arange(4)) for scan in (scan_tabulated, jax.lax.scan)]
+    chex.assert_trees_all_equal(*results, strict=True)
+
+
+@pytest.mark.parametrize("rows", [24, 2048])
+def test_valid_rows_weigh_alike_on_any_device_and_in_any_piece(rows):
+    x = np.random.default_rng(0).random((4, rows), np.float32) + np.arange(4)[:, None]
+    mask = x % 1 < np.array([[0], [0.1], [0.5], [1]])
+
+    def step(x, mask):
+        def loss(weight, batch):
+            return masked_mean(weight * batch[0], batch[1]), {}
+
+        # Only the first minibatch is stepped on, and it is the same rows on every device.
+        options = {"minibatches": 2, "stop": lambda m: m["loss"] != 0, "valid": lambda b: b[1]}
+        start = Model.create(jnp.zeros(()), SGD)
+        return -fit(loss, start, SGD, (x, mask), axis_name="i", key=KEY, **options)[0].params
+
+    first = np.asarray(permutations(KEY, 1, rows))[0, : rows // 2]
+    expected = x[:, first][mask[:, first]].mean()
+    np.testing.assert_allclose(jax.pmap(step, "i")(x, mask), [expected] * 4, rtol=1e-5)
