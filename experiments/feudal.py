@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 import tyro
+from tables import IMAGES, RESULTS
 
 import jaxrl
 from jaxrl.agents import A2C, Feudal
@@ -23,8 +24,6 @@ from jaxrl.runs.logs import read_metrics
 from jaxrl.runs.plotting import draw
 from jaxrl.types import Agent, Env
 
-RESULTS = Path(__file__).parent / "results"
-IMAGES = Path(__file__).parents[1] / "docs" / "images"
 FIRST_SEED, EPISODES, LOG_EVERY = 100, 512, 50_000
 COSINES = {"own goals": "goal_cosine", "shuffled goals": "shuffled_goal_cosine"}
 # The settings that the LSTM agent takes over.

@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import tyro
+from films import film
 from PIL import Image
+from tables import IMAGES, RESULTS
 
 import jaxrl
 from jaxrl.agents import I2A
@@ -22,11 +24,11 @@ from jaxrl.runs.config import resolve
 from jaxrl.training.loop import collect
 from jaxrl.types import Agent, AgentState, Env, TrainState, Trajectory
 
-ROOT = Path(__file__).parent.parent
 PRESETS = {"small": "small", "full": None}
 AT_ONCE = 8  # episodes; a small group does not wait long for its longest
 WINDOWS = 100  # of held-out play
 SHOWN = 8  # frames in the picture
+FILMED = 4  # episodes
 POINTS = 45  # on each curve
 
 
@@ -109,7 +111,7 @@ def main(
 ) -> None:
     name, stem, preset = f"MiniPacman-{mode}", f"i2a-{size}-{mode}", PRESETS[size]
     config = resolve("i2a", name, preset=preset)
-    env, images, key = config.make_env({}), ROOT / "docs" / "images", jax.random.key(seed + 1)
+    env, key = config.make_env({}), jax.random.key(seed + 1)
     keys = jax.random.split(key, -(-episodes // AT_ONCE))
     frames = sum(stage.steps for stage in config.make_agent({}).stages(config.run.steps))
     common = {"preset": preset, "seed": seed, "log_every": frames // POINTS}
@@ -125,16 +127,16 @@ def main(
     ]
     figures, windows = jax.device_get(held_out(agent, state, env))
     rows += [row(label, x) for label, x in figures.items() if label.endswith("accuracy")]
-    draw_imagination(agent, state, windows, images / f"{stem}-imagined.png")
-    jaxrl.runs.record(agent, state, env, key, images / f"{stem}.gif", max_length=200)
+    draw_imagination(agent, state, windows, IMAGES / f"{stem}-imagined.png")
+    film(agent, state, env, FILMED, IMAGES / f"{stem}.gif")
 
     a2c = trained(folders[1], "a2c", name, steps=frames, **common)
     rows.append(row("return_a2c", returns(*a2c, env, keys)))
     copy = trained(folders[2], "i2a", name, copy_model=True, steps=frames, **common)
     rows.append(row("return_copy_model", returns(*copy, env, keys)))
-    jaxrl.runs.plot(folders, images / f"{stem}.png")
+    jaxrl.runs.plot(folders, IMAGES / f"{stem}.png")
     table = "\n".join(["figure,mean,standard_error", *rows, ""])
-    (ROOT / "experiments" / "results" / f"{stem}.csv").write_text(table)
+    (RESULTS / f"{stem}.csv").write_text(table)
 
 
 if __name__ == "__main__":

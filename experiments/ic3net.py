@@ -11,9 +11,10 @@ import json
 import statistics
 from pathlib import Path
 
+from tables import IMAGES, RESULTS
+
 import jaxrl
 
-HERE = Path(__file__).parent
 METHODS = {"ic3net": None, "commnet": "commnet", "ic": "ic", "iric": "iric"}  # and their presets
 FIGURES = {"PredatorPrey": "length", "TrafficJunction": "success"}
 
@@ -50,9 +51,9 @@ def report(out: Path, level: str) -> None:
             for run, value in zip(runs, values, strict=True):
                 rows.append([env, method, run["seed"], run["env_steps"], figure, value])
         if found:
-            image = HERE.parent / "docs" / "images" / f"ic3net-{env}.png"
+            image = IMAGES / f"ic3net-{env}.png"
             jaxrl.runs.plot([out / env / m for m in found], image, metric=f"episode_{figure}")
-    with open(HERE / "results" / f"ic3net-{level}.csv", "w", newline="") as file:
+    with open(RESULTS / f"ic3net-{level}.csv", "w", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows(rows)
 
 

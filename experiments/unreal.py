@@ -6,7 +6,6 @@ It replaces the chosen variants' rows in experiments/results/unreal*.csv, and re
 in docs/images. A variant that has a run folder already is resumed.
 """
 
-import csv
 import dataclasses
 from collections import defaultdict
 from pathlib import Path
@@ -15,15 +14,14 @@ from typing import Any, Literal
 import jax
 import numpy as np
 import tyro
-from PIL import Image, ImageSequence
+from films import film
+from tables import IMAGES, RESULTS, Row, replace_rows
 
 import jaxrl
 from jaxrl.runs.logs import read_metrics
 from jaxrl.runs.plotting import draw
 from jaxrl.types import Agent, TrainState
 
-RESULTS = Path(__file__).parent / "results"
-IMAGES = Path(__file__).parents[1] / "docs" / "images"
 FIRST_SEED, EPISODES, FILMED = 100, 1024, 5
 
 Variant = Literal["two-auxiliary", "two-plain", "four-auxiliary", "four-plain"]
@@ -32,7 +30,6 @@ TESTS: dict[str, dict[str, Any]] = {
     "held-out": {"split": "held-out"},
     "swapped": {"swap_instruction": True},
 }
-Row = dict[str, Any]
 
 
 @dataclasses.dataclass
@@ -56,16 +53,17 @@ def main(options: Options) -> None:
             place = {"variant": variant, "seed": run["seed"], "env_steps": run["env_steps"]}
             scores += [place | score(agent, state, objects, test) for test in TESTS]
             if (variant, number) == ("two-auxiliary", 0):
-                film(agent, state, folder / "episode.gif")
+                unheard = jaxrl.make_env("WordRoom", split="held-out")
+                film(agent, state, unheard, FILMED, IMAGES / "unreal.gif")
         for row in scores:
             print(row)
-        store(RESULTS / "unreal.csv", scores)
+        replace_rows(RESULTS / "unreal.csv", scores, ["variant"])
         points = [
             {"variant": variant, "run": row["run"], "env_steps": row["env_steps"]}
             | {"success": round(float(row["episode_success"]), 4)}
             for row in read_metrics(folder / "metrics.csv")[1]
         ]
-        plot(store(RESULTS / "unreal_curves.csv", points))
+        plot(replace_rows(RESULTS / "unreal_curves.csv", points, ["variant"]))
 
 
 def train(variant: Variant, objects: int, folder: Path, options: Options) -> dict[str, Any]:
@@ -97,36 +95,12 @@ def score(agent: Agent, state: TrainState, objects: int, test: str) -> Row:
     return {"test": test} | {name: round(value, 4) for name, value in figures.items()}
 
 
-def store(path: Path, rows: list[Row]) -> list[Row]:
-    """Replaces one variant's rows in a CSV file, and returns all its rows."""
-    if path.exists():
-        stored = csv.DictReader(path.read_text().splitlines())
-        rows = [row for row in stored if row["variant"] != rows[0]["variant"]] + rows
-    with path.open("w") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
-    return rows
-
-
 def plot(points: list[Row]) -> None:
     curves: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for row in points:
         curves[row["variant"]][row["run"]].append((row["env_steps"], row["success"]))
     groups = {name: [np.array(c, float) for c in runs.values()] for name, runs in curves.items()}
     draw(groups, "success", IMAGES / "unreal.png")
-
-
-def film(agent: Agent, state: TrainState, scratch: Path) -> None:
-    """Several episodes whose instructions the agent has never heard, as one GIF."""
-    env, frames = jaxrl.make_env("WordRoom", split="held-out"), []
-    for episode in range(FILMED):
-        jaxrl.runs.record(agent, state, env, jax.random.key(episode), scratch)
-        with Image.open(scratch) as gif:
-            frames += [frame.convert("RGB") for frame in ImageSequence.Iterator(gif)]
-    frames[0].save(
-        IMAGES / "unreal.gif", save_all=True, append_images=frames[1:], duration=200, loop=0
-    )
 
 
 if __name__ == "__main__":

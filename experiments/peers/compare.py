@@ -21,6 +21,7 @@ from pathlib import Path
 from worker import CPU, GPU, Workload
 
 HERE = Path(__file__).resolve().parent
+SPLIT = "jaxrl CLI, a device per core"
 Contestant = tuple[list[str], dict[str, str]]  # a command and its environment variables
 
 
@@ -36,24 +37,19 @@ def install(home: Path, *rounds: list[str]) -> str:
     return str(python)
 
 
-def contestants(home: Path, gpu: bool) -> dict[str, Contestant]:
-    jax = f"jax{'[cuda13]' if gpu else ''}=={importlib.metadata.version('jax')}"
+def contestants(home: Path, cuda: bool) -> dict[str, Contestant]:
+    jax = f"jax{'[cuda13]' if cuda else ''}=={importlib.metadata.version('jax')}"
     rejax = install(home / "rejax", [jax, "rejax==0.1.3", "gymnax==0.0.9"])
     sb3 = install(home / "sb3", ["torch==2.13.0"], ["stable-baselines3>=2.7,<3"])
     ours, cores = [sys.executable, str(HERE / "run_jaxrl.py")], str(os.cpu_count())
-    field = {
+    return {
         "rejax": ([rejax, str(HERE / "run_rejax.py")], {}),
-        "jaxrl.train": (ours, {}),
-        "jaxrl CLI": (ours, {"JAXRL_DEVICES": "1"}),
-        "jaxrl CLI, a device per core": (
-            ours,
-            {"JAXRL_DEVICES": cores, "JAX_NUM_CPU_DEVICES": cores},
-        ),
+        "jaxrl.train": (ours, {"ROUTE": "train"}),
+        "jaxrl.train in a bare jit": (ours, {"ROUTE": "jit"}),
+        "jaxrl CLI": (ours, {"ROUTE": "default", "JAX_NUM_CPU_DEVICES": cores}),
+        SPLIT: (ours, {"ROUTE": cores, "JAX_NUM_CPU_DEVICES": cores}),
         "Stable-Baselines3": ([sb3, str(HERE / "run_sb3.py")], {}),
     }
-    if gpu:
-        del field["jaxrl CLI, a device per core"]
-    return field
 
 
 def start(contestant: Contestant, *arguments: str) -> subprocess.Popen:
@@ -73,6 +69,8 @@ def race(field: dict[str, Contestant], workload: Workload, repeats: int) -> list
     """Compiles each contestant, then alternates their trials."""
     if workload.seeds > 1 or "MinAtar" in workload.env:
         field = {name: each for name, each in field.items() if name != "Stable-Baselines3"}
+    if workload.seeds > 1:  # the command line spreads seeds over the cores by itself
+        field = {name: each for name, each in field.items() if name != SPLIT}
     with contextlib.ExitStack() as stack:
         processes, compiled = {}, {}
         for name, contestant in field.items():
@@ -102,7 +100,7 @@ def race(field: dict[str, Contestant], workload: Workload, repeats: int) -> list
 
 def cold_starts(field: dict[str, Contestant], seeds: int) -> list[dict]:
     """The median seconds from starting Python to solving CartPole with the classic settings."""
-    results = {name: [] for name in field if "CLI" not in name}
+    results = {name: [] for name in field if "CLI" not in name and "jit" not in name}
     for seed in range(seeds):
         for name, found in results.items():
             began = time.perf_counter()
@@ -118,19 +116,26 @@ def cold_starts(field: dict[str, Contestant], seeds: int) -> list[dict]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gpu", action="store_true", help="use the GPU workloads and packages")
+    parser.add_argument("--rehearse", action="store_true", help="shorten them, and need no GPU")
     parser.add_argument("--only", nargs="*", choices=[*(CPU | GPU), "cold-start"])
     parser.add_argument("--repeats", type=int, default=7, help="trials of each workload")
     parser.add_argument("--cold-seeds", type=int, default=3)
     parser.add_argument("--home", type=Path, default=HERE.parents[1] / ".peers")
     parser.add_argument("--out", type=Path, help="a CSV file for the figures")
     options = parser.parse_args()
-    workloads, field = GPU if options.gpu else CPU, contestants(options.home, options.gpu)
+    workloads = GPU if options.gpu else CPU
+    field = contestants(options.home, cuda=options.gpu and not options.rehearse)
+    if options.gpu:
+        del field[SPLIT]
     rows = []
     for name in [*workloads, "cold-start"] if options.only is None else options.only:
         if name == "cold-start":
             results = cold_starts(field, options.cold_seeds)
         else:
-            results = race(field, (GPU | workloads)[name], options.repeats)
+            workload = (CPU | GPU | workloads)[name]
+            if options.rehearse:
+                workload = workload._replace(seeds=min(workload.seeds, 2), iterations=1)
+            results = race(field, workload, options.repeats)
         for result in results:
             rows.append({"workload": name, **result})
             print(", ".join(f"{key} {value}" for key, value in rows[-1].items()), flush=True)

@@ -1,8 +1,14 @@
-"""jaxrl as a contestant: `jaxrl.train`, or with JAXRL_DEVICES the command line's program."""
+"""jaxrl as a contestant. ROUTE says how it is compiled:
 
+train       `jaxrl.train`, with the compiler options that it uses when called by itself
+jit         `jaxrl.train` inside a `jax.jit` with no options
+default, N  the command line's program, without --devices or with N
+"""
+
+import importlib
 import os
+import sys
 
-import gymnax  # noqa: F401  (as with the peers, importing is no part of the compile time)
 import jax
 from worker import LEARNING_RATE, SOLVED, STRIDE, Trial, Workload, serve
 
@@ -11,7 +17,7 @@ from jaxrl.runs.benchmark import Trials
 from jaxrl.runs.plan import Run
 from jaxrl.training.program import select
 
-KEY = jax.random.key(0)
+KEY, ROUTE = jax.random.key(0), os.environ["ROUTE"]
 
 
 def make(workload: Workload) -> tuple[jaxrl.types.Agent, jaxrl.types.Env]:
@@ -31,9 +37,9 @@ def prepare(workload: Workload) -> Trial:
     def score(state: jaxrl.types.TrainState) -> float:
         return float(jaxrl.evaluate(agent, state, env, KEY, 32)["return"].mean())
 
-    if "JAXRL_DEVICES" in os.environ:
+    if ROUTE not in ("train", "jit"):
         runs = [Run(seed, seed, {}, agent, env) for seed in range(workload.seeds)]
-        trials = Trials(runs, int(os.environ["JAXRL_DEVICES"]))
+        trials = Trials(runs, None if ROUTE == "default" else int(ROUTE))
         start = trials.standing.latest
 
         def through_program() -> tuple[float, object]:
@@ -48,7 +54,8 @@ def prepare(workload: Workload) -> Trial:
 
     many = workload.seeds > 1
     keys = jax.random.split(KEY, workload.seeds) if many else KEY
-    program = jax.jit(jax.vmap(train) if many else train).lower(keys).compile()
+    options = jaxrl.training.compiler_options() if ROUTE == "train" else None
+    program = jax.jit(jax.vmap(train) if many else train).lower(keys).compile(options)
 
     def through_train() -> tuple[float, object]:
         state, metrics = program(keys)
@@ -67,4 +74,6 @@ def solve(workload: Workload, seed: int) -> int:
 
 
 if __name__ == "__main__":
+    if sys.argv[1] == "time":  # as with the peers, importing is no part of the compile time
+        importlib.import_module("gymnax")
     serve(prepare, solve)

@@ -12,8 +12,9 @@ from jaxrl.cli import DONE, flags
 from jaxrl.cli.report import print_table
 from jaxrl.cli.train_command import Task
 from jaxrl.runs.benchmark import checked_runs, measure
-from jaxrl.runs.config import agent_class, known_settings, read_config, resolve
+from jaxrl.runs.config import known_settings, read_config, resolve
 from jaxrl.runs.folder import write_json
+from jaxrl.runs.naming import agent_class
 from jaxrl.runs.plotting import new_figure, picture_format, save_figure
 from jaxrl.runs.summary import system
 from jaxrl.settings import Setting

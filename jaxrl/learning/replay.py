@@ -108,7 +108,9 @@ class Replay(struct.PyTreeNode):
     def _continues(self) -> Array:
         """[B, capacity]: whether the next slot holds this row's successor."""
         newest = (self.head[:, None] - 1) % self.capacity
-        return ~self.steps.last & (jnp.arange(self.capacity) != newest)
+        # A resumed host environment starts new episodes without ending the old ones.
+        ended = self.steps.last | jnp.roll(self.steps.first, -1, 1)
+        return ~ended & (jnp.arange(self.capacity) != newest)
 
     def _uniform(self, key: Array, shape: tuple[int, ...], axis_name: str | None) -> Array:
         """[B, *shape], from each environment's global index."""

@@ -15,7 +15,6 @@ from jaxrl.envs.wrappers import Wrapping
 from jaxrl.errors import BadInput
 from jaxrl.runs import naming
 from jaxrl.runs.naming import AgentSource, is_own_agent
-from jaxrl.runs.naming import agent_class as agent_class
 from jaxrl.settings import Setting, Settings, parse_values, settings_of, static
 from jaxrl.types import Agent, Env
 

@@ -125,3 +125,11 @@ def test_it_keeps_action_masks_and_drops_extras_that_were_not_asked_for():
 def test_a_window_longer_than_the_ring_is_refused():
     with pytest.raises(BadInput, match="6 rows cannot take 7"):
         jax.eval_shape(lambda: Replay.create(SPEC, B, T - 1).add(window(history(), 0)))
+
+
+def test_no_window_crosses_a_start_that_no_last_row_precedes():
+    steps = history()
+    steps = steps.replace(first=steps.first | (steps.obs[..., 0] == 2 * T))
+    windows = sample(filled(steps, 4))
+    assert windows.valid.any()
+    assert not (windows.valid & windows.after.first).any()

@@ -1,0 +1,70 @@
+"""Times each agent's preset, and how PPO's time and memory grow, as `jaxrl bench` does.
+
+Run it on an otherwise idle machine:  python experiments/speed.py [agents] [growth]
+"""
+
+import sys
+import time
+from typing import Any
+
+import jax
+from tables import RESULTS, replace_rows
+
+import jaxrl
+from jaxrl.runs.benchmark import checked_runs, measure
+from jaxrl.runs.config import resolve
+
+AGENTS: list[tuple[str, str, dict[str, Any]]] = [
+    ("a2c", "CartPole-v1", {}),
+    ("ppo", "CartPole-v1", {}),
+    ("ppo", "SparseGrid", {"curiosity": True}),
+    ("feudal", "KeyDoor", {}),
+    ("ic3net", "PredatorPrey-easy", {}),
+    ("librarian", "ModuleLibrary-frozen", {}),
+    ("i2a", "MiniPacman-regular", {"preset": "small"}),
+    ("unreal", "WordRoom", {}),
+]
+BASE = {"num_envs": 16, "rollout_length": 32, "seeds": 2}
+
+
+def bench(agent: str, env: str, preset: str | None = None, **flags: Any) -> dict[str, Any]:
+    runs = checked_runs(resolve(agent, env, preset=preset, flags=flags))
+    return measure(runs, 1, steps=None, repeats=5, split=False, profile=None)
+
+
+def agents() -> None:
+    for agent, env, flags in AGENTS:
+        found = bench(agent, env, **flags)
+        row = {
+            "agent": " ".join([agent, *(f"{name}={value}" for name, value in flags.items())]),
+            "env": env,
+            "batch": f"{found['num_envs']} x {found['rollout_length']}",
+            "steps_per_second": round(found["steps_per_second"]),
+            "compile_seconds": round(found["compile_seconds"], 1),
+            **{f"kernels_per_{loop}": count for loop, count in found["kernels"].items()},
+        }
+        print(row, flush=True)
+        replace_rows(RESULTS / "speed.csv", [row], ["agent"])
+
+
+def growth() -> None:
+    base = bench("ppo", "CartPole-v1", **BASE)
+    for name, size in BASE.items():
+        large = bench("ppo", "CartPole-v1", **BASE | {name: 10 * size})
+        slower = 10 * base["steps_per_second"] / large["steps_per_second"]
+        larger = large["program_bytes"] / base["program_bytes"]
+        print(f"10 x {name}: {slower:.1f} x the time, {larger:.1f} x the memory", flush=True)
+    train = jax.jit(jaxrl.train, static_argnums=3)
+    for steps in (10**5, 10**9):
+        arguments = jaxrl.agents.PPO(), jaxrl.make_env("CartPole-v1"), jax.random.key(0), steps
+        lowered, began = train.lower(*arguments), time.perf_counter()
+        lowered.compile()
+        print(f"jaxrl.train for {steps:,} steps compiles in {time.perf_counter() - began:.1f} s")
+
+
+if __name__ == "__main__":
+    parts = {"agents": agents, "growth": growth}
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"Unknown part {unknown.pop()}. Choose from: {', '.join(parts)}.")
+    for part in sys.argv[1:] or parts:
+        parts[part]()
