@@ -4,11 +4,12 @@
     python experiments/scores.py measure [--agents ppo] [--envs CartPole-v1 ...] [--seeds K]
 
 `report` rebuilds the table in docs/scores.md and its figure from experiments/results/scores*.csv.
-`measure` first trains again, and replaces those tasks' rows. It resumes the runs that are in --out.
+`measure` first trains again, and replaces those tasks' rows.
 """
 
 import argparse
 import re
+import time
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ PAGE = IMAGES.parent / "scores.md"
 SCORES, CURVES = RESULTS / "scores.csv", RESULTS / "scores_curves.csv"
 TASKS = RESULTS / "scores_tasks.csv"  # what is measured, our aims, and the published figures
 TASK = ("agent", "env", "steps")
-FIRST_SEED, EPISODES, POINTS, RESAMPLES = 1000, 256, 20, 10_000
+EPISODES, POINTS, RESAMPLES = 256, 20, 10_000
 
 
 def interquartile_mean(scores: np.ndarray) -> np.ndarray:
@@ -39,13 +40,10 @@ def bootstrap_interval(scores: np.ndarray) -> np.ndarray:
 
 def measure(task: Row, seeds: int, out: Path) -> None:
     name, steps = {key: task[key] for key in TASK}, int(task["steps"])
-    if (folder := out / "-".join(name.values())).exists():
-        summary = jaxrl.runs.resume(folder)
-    else:
-        settings = {"steps": steps, "eval_episodes": EPISODES, "log_every": steps // POINTS}
-        summary = jaxrl.runs.run(
-            task["agent"], task["env"], folder, seed=FIRST_SEED, seeds=seeds, **settings
-        )
+    folder = out / "-".join(name.values())
+    settings = {"steps": steps, "eval_episodes": EPISODES, "log_every": steps // POINTS}
+    seed = int(task["first_seed"])
+    summary = jaxrl.runs.run(task["agent"], task["env"], folder, seed=seed, seeds=seeds, **settings)
     if unfinished := [run for run in summary["runs"] if run["status"] != "finished"]:
         raise SystemExit(f"{folder}: seed {unfinished[0]['seed']} {unfinished[0]['status']}.")
     scores = [
@@ -126,7 +124,7 @@ def main() -> None:
         names = list(dict.fromkeys(task[key] for task in read(TASKS)))
         parser.add_argument(f"--{key}s", nargs="+", choices=names, default=names)
     parser.add_argument("--seeds", type=int, help="by default 10, and 3 on MinAtar")
-    parser.add_argument("--out", type=Path, default=Path("runs/scores"))
+    parser.add_argument("--out", type=Path, default=Path(time.strftime("runs/scores-%m%d-%H%M%S")))
     options = parser.parse_args()
     for task in read(TASKS) if options.command == "measure" else []:
         if task["agent"] in options.agents and task["env"] in options.envs:

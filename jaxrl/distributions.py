@@ -45,8 +45,8 @@ class Categorical(NamedTuple):
 
     def log_prob(self, sample: Array) -> Array:
         # A one-hot row, unlike a gather, fuses and has no scatter in its gradient.
-        chosen = jax.nn.one_hot(sample, self.logits.shape[-1], dtype=self.logits.dtype)
-        return softmax.log_prob(self.logits, chosen)
+        chosen = sample[..., None] == jnp.arange(self.logits.shape[-1])
+        return softmax.log_prob(self.logits, chosen.astype(self.logits.dtype))
 
     def entropy(self) -> Array:
         return categorical_entropy(self.logits)

@@ -13,7 +13,7 @@ from typing import Any, Literal, Self, dataclass_transform
 
 import jax
 import numpy as np
-from flax import struct
+from flax import serialization, struct
 
 from jaxrl.errors import BadInput, unknown
 
@@ -77,7 +77,15 @@ def _register(cls: type) -> None:
     def unflatten(values: tuple[Any, ...], children: Any) -> Any:
         return cls(**dict(zip([*statics, *leaves], [*values, *children], strict=True)))
 
+    def to_state(node: Any) -> dict[str, Any]:
+        return serialization.to_state_dict({name: getattr(node, name) for name in leaves})
+
+    def from_state(node: Any, state: dict[str, Any]) -> Any:
+        targets = {name: getattr(node, name) for name in leaves}
+        return dataclasses.replace(node, **serialization.from_state_dict(targets, state))
+
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    serialization.register_serialization_state(cls, to_state, from_state)
 
 
 @dataclasses.dataclass(frozen=True)

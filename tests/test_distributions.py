@@ -75,3 +75,9 @@ def test_closed_form_derivatives_equal_automatic_ones(choices):
     for derivative in (jax.grad, jax.hessian):
         found, expected = (jax.jit(derivative(f))(logits) for f in (ours, plain))
         np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [bool, "uint8", "int32"])
+def test_a_sample_may_have_any_integer_type(dtype):
+    policy = Categorical(jnp.log(jnp.array([0.25, 0.75])))
+    np.testing.assert_allclose(np.exp(policy.log_prob(np.array([1, 0], dtype))), [0.75, 0.25], 1e-6)

@@ -2,6 +2,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from flax import serialization
 
 import jaxrl
 from jaxrl.agents import A2C, AGENTS, PPO, WRAPPERS, NormalizeRewards
@@ -83,3 +84,8 @@ def test_classes_with_like_settings_never_share_a_compiled_program():
     for one, other in [(Lottery(), Tally()), (PPO(), Greedy())]:
         assert jax.tree.structure(one) != jax.tree.structure(other)
         assert jax.tree.structure(one) == jax.tree.structure(one.replace())
+
+
+def test_flax_serialises_the_float_settings():
+    agent = NormalizeRewards(PPO(gamma=0.5), clip=3.0)
+    assert serialization.from_bytes(NormalizeRewards(PPO()), serialization.to_bytes(agent)) == agent

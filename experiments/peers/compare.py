@@ -20,6 +20,8 @@ from pathlib import Path
 
 from worker import CPU, GPU, Workload
 
+from jaxrl.training.compiler import usable_cores
+
 HERE = Path(__file__).resolve().parent
 SPLIT = "jaxrl CLI, a device per core"
 Contestant = tuple[list[str], dict[str, str]]  # a command and its environment variables
@@ -41,11 +43,11 @@ def contestants(home: Path, cuda: bool) -> dict[str, Contestant]:
     jax = f"jax{'[cuda13]' if cuda else ''}=={importlib.metadata.version('jax')}"
     rejax = install(home / "rejax", [jax, "rejax==0.1.3", "gymnax==0.0.9"])
     sb3 = install(home / "sb3", ["torch==2.13.0"], ["stable-baselines3>=2.7,<3"])
-    ours, cores = [sys.executable, str(HERE / "run_jaxrl.py")], str(os.cpu_count())
+    ours, cores = [sys.executable, str(HERE / "run_jaxrl.py")], str(usable_cores())
     return {
         "rejax": ([rejax, str(HERE / "run_rejax.py")], {}),
         "jaxrl.train": (ours, {"ROUTE": "train"}),
-        "jaxrl.train in a bare jit": (ours, {"ROUTE": "jit"}),
+        "jaxrl.train in a jit with no options": (ours, {"ROUTE": "jit"}),
         "jaxrl CLI": (ours, {"ROUTE": "default", "JAX_NUM_CPU_DEVICES": cores}),
         SPLIT: (ours, {"ROUTE": cores, "JAX_NUM_CPU_DEVICES": cores}),
         "Stable-Baselines3": ([sb3, str(HERE / "run_sb3.py")], {}),

@@ -79,6 +79,7 @@ def fit(
             grads, metrics = measure(gather(rows))
         else:
             grads, metrics = _over_devices(measure, gather, rows, valid, axis_name)
+            grads = optax.tree.cast_like(grads, weights)
         metrics["grad_norm"] = optax.tree.norm(grads)
         updates, next_state = transform.update(grads, optimizer_state, weights)
         stepped = optax.apply_updates(weights, updates), next_state

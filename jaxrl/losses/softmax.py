@@ -19,14 +19,14 @@ _IMPOSSIBLE = -1e4  # a log-probability whose exponential is 0
 
 @jax.custom_jvp
 def log_prob(logits: Array, targets: Array) -> Array:
-    """[..., n] -> [...]: the mean log-probability under `targets`, a constant distribution."""
-    return _row_sum(jnp.where(targets > 0, targets * _log_softmax(logits), 0))
+    """[..., n] -> [...]: the log-probabilities, weighted by the constant `targets` and summed."""
+    return _row_sum(targets * jnp.where(targets > 0, _log_softmax(logits), 0))
 
 
 @log_prob.defjvp
 def _log_prob_tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
     logits, targets = primals
-    slopes = targets - jnp.exp(_log_softmax(logits))
+    slopes = targets - _row_sum(targets)[..., None] * jnp.exp(_log_softmax(logits))
     return log_prob(logits, targets), (slopes * tangents[0]).sum(-1)
 
 

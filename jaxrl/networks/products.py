@@ -19,7 +19,7 @@ def product(x: Array, kernel: Array) -> Array:
     return _transposing_product(x, kernel) if cheap_to_transpose else jnp.matmul(x, kernel)
 
 
-@jax.custom_vjp
+@jax.custom_jvp
 def _transposing_product(x: Array, kernel: Array) -> Array:
     """x @ kernel, whose gradient really transposes the narrower operand.
 
@@ -29,22 +29,22 @@ def _transposing_product(x: Array, kernel: Array) -> Array:
     return x @ kernel
 
 
-def _gradient(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
-    x, kernel = saved
+@_transposing_product.defjvp
+def _tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """dx @ kernel + x @ dkernel, arranged for what JAX derives from it in reverse mode."""
+    (x, kernel), (dx, dkernel) = primals, tangents
     inputs, outputs = kernel.shape
     if inputs <= outputs:
-        dkernel = _transposed(x) @ dy
+        from_kernel = jnp.einsum("ir,io->ro", _laid_out(x.T), dkernel)
     else:
-        dkernel = jax.lax.optimization_barrier(_transposed(dy) @ x).T
+        from_kernel = _laid_out(jnp.einsum("oi,ri->or", _laid_out(dkernel.T), x)).T
     if outputs > _NARROW:
-        return dy @ kernel.T, dkernel
-    # Written out, this product fuses with the derivative of the activation below it.
-    return jnp.asarray(sum(dy[:, i, None] * kernel[:, i] for i in range(outputs))), dkernel
+        return x @ kernel, dx @ kernel + from_kernel
+    # Column by column, the gradient fuses with that of the activation below it.
+    from_x = jnp.stack([(dx * column).sum(-1) for column in kernel.T], -1)
+    return x @ kernel, from_x + from_kernel
 
 
-def _transposed(x: Array) -> Array:
-    """Flat, the result has only one layout, so XLA cannot put the copying off."""
-    return jax.lax.optimization_barrier(x.T.ravel()).reshape(x.shape[::-1])
-
-
-_transposing_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _gradient)
+def _laid_out(x: Array) -> Array:
+    """Flat, an array has only one layout, so XLA cannot fold a transposition across this."""
+    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)

@@ -178,3 +178,14 @@ def test_valid_rows_weigh_alike_on_any_device_and_in_any_piece(rows):
     first = np.asarray(permutations(KEY, 1, rows))[0, : rows // 2]
     expected = x[:, first][mask[:, first]].mean()
     np.testing.assert_allclose(jax.pmap(step, "i")(x, mask), [expected] * 4, rtol=1e-5)
+
+
+def test_narrow_weights_keep_their_type_over_devices():
+    def step(x):
+        model = Model.create(jnp.zeros((), jnp.bfloat16), optax.adam(1.0))
+        options = {"axis_name": "i", "epochs": 2}
+        return fit(lambda w, x: (w * x, {}), model, optax.adam(1.0), x, **options)[0].params
+
+    weights = jax.pmap(step, "i")(jnp.ones(4))
+    assert weights.dtype == jnp.bfloat16
+    np.testing.assert_allclose(np.float32(weights), -2, rtol=0.05)

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -62,3 +63,12 @@ def test_distillation_pulls_towards_the_teacher_and_leaves_it_alone():
     student, held = jax.jit(jax.grad(losses.distillation_loss, (0, 1)))(np.zeros(3), teacher)
     np.testing.assert_allclose(student, 1 / 3 - np.array([0.75, 0.25, 0]), atol=1e-6)
     np.testing.assert_array_equal(held, 0)
+
+
+def test_a_cell_of_no_class_has_no_gradient():
+    gradient = jax.grad(losses.next_frame_loss)(jnp.zeros((1, 1, 1, 3)), -jnp.ones((1, 1, 1), int))
+    assert not gradient.any()
+
+
+def test_a_teacher_that_is_nan_shows_in_the_loss():
+    assert np.isnan(losses.distillation_loss(jnp.zeros((1, 2)), jnp.full((1, 2), jnp.nan)))

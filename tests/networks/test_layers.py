@@ -76,3 +76,20 @@ def test_vmapped_initialisation_never_batches_a_qr():
     assert calls
     assert not any("3x7x5" in call for call in calls)
     np.testing.assert_allclose([w.T @ w for w in init(keys)], [np.eye(5)] * 3, atol=1e-5)
+
+
+@pytest.mark.parametrize("features", [2, 9])
+def test_dense_differentiates_in_forward_mode_and_twice(features):
+    layer, x = Dense(features), jax.random.normal(KEY, (3, 5))
+    kernel = jax.random.normal(KEY, (5, features))
+
+    def ours(x, kernel):
+        return jnp.tanh(layer.apply({"params": {"kernel": kernel, "bias": kernel[0]}}, x)).sum()
+
+    def plain(x, kernel):
+        return jnp.tanh(x @ kernel + kernel[0]).sum()
+
+    for derivative in (jax.jacfwd, jax.hessian):
+        results = [jax.jit(derivative(f, (0, 1)))(x, kernel) for f in (ours, plain)]
+        for found, expected in zip(*map(jax.tree.leaves, results), strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e-4)
