@@ -6,12 +6,11 @@ Runs that are in --out already are kept, so the table can be filled in piece by 
 """
 
 import argparse
-import csv
 import json
 import statistics
 from pathlib import Path
 
-from tables import IMAGES, RESULTS
+from tables import IMAGES, RESULTS, replace_rows
 
 import jaxrl
 
@@ -41,20 +40,21 @@ def finished(folder: Path) -> list[dict]:
 
 
 def report(out: Path, level: str) -> None:
-    rows = [["env", "method", "seed", "env_steps", "figure", "value"]]
     for task, figure in FIGURES.items():
         env = f"{task}-{level}"
         found = {method: runs for method in METHODS if (runs := finished(out / env / method))}
         for method, runs in found.items():
             values = [round(run["eval"][figure], 3) for run in runs]
             print(f"{env:24}{method:9}{figure:8} median {statistics.median(values)} of {values}")
-            for run, value in zip(runs, values, strict=True):
-                rows.append([env, method, run["seed"], run["env_steps"], figure, value])
+            rows = [
+                {"env": env, "method": method, "seed": run["seed"], "env_steps": run["env_steps"]}
+                | {"figure": figure, "value": value}
+                for run, value in zip(runs, values, strict=True)
+            ]
+            replace_rows(RESULTS / f"ic3net-{level}.csv", rows, ("env", "method"))
         if found:
             image = IMAGES / f"ic3net-{env}.png"
             jaxrl.runs.plot([out / env / m for m in found], image, metric=f"episode_{figure}")
-    with open(RESULTS / f"ic3net-{level}.csv", "w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(rows)
 
 
 if __name__ == "__main__":

@@ -34,8 +34,10 @@ def make(workload: Workload) -> tuple[jaxrl.types.Agent, jaxrl.types.Env]:
 def prepare(workload: Workload) -> Trial:
     agent, env = make(workload)
 
-    def score(state: jaxrl.types.TrainState) -> float:
-        return float(jaxrl.evaluate(agent, state, env, KEY, 32)["return"].mean())
+    def score(states: jaxrl.types.TrainState, stacked: bool = True) -> float:
+        each = [select(states, run) for run in range(workload.seeds)] if stacked else [states]
+        returns = [jaxrl.evaluate(agent, state, env, KEY, 32)["return"].mean() for state in each]
+        return float(sum(returns) / len(returns))
 
     if ROUTE not in ("train", "jit"):
         runs = [Run(seed, seed, {}, agent, env) for seed in range(workload.seeds)]
@@ -45,7 +47,7 @@ def prepare(workload: Workload) -> Trial:
         def through_program() -> tuple[float, object]:
             trials.standing.latest, trials.placed = start, trials.program.place(start)
             steps, _ = trials.run(workload.iterations)
-            return steps, lambda: score(select(trials.standing.latest, 0))
+            return steps, lambda: score(trials.standing.latest)
 
         return through_program
 
@@ -60,7 +62,7 @@ def prepare(workload: Workload) -> Trial:
     def through_train() -> tuple[float, object]:
         state, metrics = program(keys)
         steps = float(metrics["env_steps"][..., -1].sum())
-        return steps, lambda: score(select(state, 0) if many else state)
+        return steps, lambda: score(state, stacked=many)
 
     return through_train
 

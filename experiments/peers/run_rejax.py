@@ -1,5 +1,7 @@
 """rejax as a contestant."""
 
+import functools
+
 import jax
 import rejax
 from rejax.evaluate import evaluate
@@ -38,13 +40,9 @@ def prepare(workload: Workload) -> Trial:
 
     def trial() -> tuple[float, object]:
         state, _ = jax.block_until_ready(program(keys))
-
-        def score() -> float:
-            return float(
-                mean_return(algorithm, jax.tree.map(lambda x: x[0], state) if many else state)
-            )
-
-        return workload.steps * workload.seeds, score
+        returns = functools.partial(mean_return, algorithm)
+        scorer = jax.vmap(returns) if many else returns
+        return workload.steps * workload.seeds, lambda: float(scorer(state).mean())
 
     return trial
 

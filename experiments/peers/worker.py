@@ -42,7 +42,8 @@ GPU = {
     "minatar-wide": CPU["minatar"]._replace(num_envs=4096),
 }
 
-Trial = Callable[[], tuple[float, Callable[[], float]]]  # trains; gives steps and a scorer
+# Trains. Gives the steps taken, and a function for the mean return over the seeds.
+Trial = Callable[[], tuple[float, Callable[[], float]]]
 
 
 def serve(prepare: Callable[[Workload], Trial], solve: Callable[[Workload, int], int]) -> None:
