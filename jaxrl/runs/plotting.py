@@ -52,12 +52,7 @@ def draw(groups: dict[str, list[Curve]], metric: str, out: Path) -> None:
     colours = colormaps["tab10" if len(groups) <= 10 else "tab20"].colors  # type: ignore[attr-defined]
     lines = []
     for curves, colour in zip(groups.values(), itertools.cycle(colours)):
-        steps = max(curves, key=len)[:, 0]
-        slack = np.diff(steps).max(initial=0)  # seeds end a few idle steps apart
-        values = [
-            np.where(steps <= c[-1, 0] + slack, np.interp(steps, *c.T), np.nan) for c in curves
-        ]
-        low, middle, high = np.nanpercentile(values, [25, 50, 75], axis=0)
+        steps, low, middle, high = _quartiles(curves)
         lines += axes.plot(steps, middle, color=colour, marker="." if len(steps) < 3 else "")
         axes.fill_between(steps, low, high, color=colour, alpha=0.2, linewidth=0)
     axes.set(xlabel="environment steps", ylabel=metric.replace("_", " "))
@@ -90,6 +85,18 @@ def save_figure(figure: Any, out: Path) -> None:
     data = io.BytesIO()
     figure.savefig(data, format=picture_format(out))
     write_whole(out, data.getvalue())
+
+
+def _quartiles(curves: list[Curve]) -> np.ndarray:
+    """[4, points]: steps and three quartiles, for as long as half of the curves last.
+
+    Seeds that end early are often the best or the worst, so the last few would mislead.
+    """
+    steps = max(curves, key=lambda curve: curve[-1, 0])[:, 0]
+    slack = np.diff(steps).max(initial=0)  # seeds end a few idle steps apart
+    lasting = np.array([steps <= curve[-1, 0] + slack for curve in curves])
+    values = np.where(lasting, [np.interp(steps, *curve.T) for curve in curves], np.nan)
+    return np.vstack([steps, np.nanpercentile(values, [25, 50, 75], 0)])[:, lasting.mean(0) >= 0.5]
 
 
 def _curves(folder: Folder, metric: str) -> dict[str, list[Curve]]:

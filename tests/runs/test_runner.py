@@ -218,6 +218,16 @@ def test_each_run_of_a_sweep_matches_that_run_alone(finished, tmp_path):
     assert list(groups)[1] == "epochs=2, learning_rate=0.0003"
 
 
+@pytest.mark.parametrize(
+    ("ends", "last"), [((50, 51, 90), 52), ((20, 90, 90), 90), ((20, 90), 90), ((90,), 90)]
+)
+def test_a_learning_curve_ends_with_most_of_its_seeds(ends, last):
+    curves = [np.stack([np.arange(end + 1.0), np.full(end + 1, end)], 1) for end in ends]
+    steps, _, middle, _ = runs.plotting._quartiles(curves)
+    assert steps[-1] == last
+    assert middle[0] == np.median(ends)
+
+
 def test_runs_that_do_not_fit_together_go_in_waves(finished, monkeypatch):
     config = Folder(finished).read_config(env=ENV).updated(seeds=5)
     five = plan.list_runs(config)
