@@ -1,6 +1,7 @@
 """The error for bad input, and the wording that all of its messages share."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -11,7 +12,8 @@ class BadInput(ValueError):
 def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
     """Returns the error for a name that is not among `known`, suggesting the nearest."""
     by_lowercase = {option.lower(): option for option in known}
-    nearest = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0.55)
+    nearest = [option for option in by_lowercase if _initials(option) == name.lstrip("-")]
+    nearest += difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0.55)
     if nearest:
         advice = f"Did you mean {by_lowercase[nearest[0]]!r}?"
     elif by_lowercase:
@@ -19,3 +21,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
     else:
         advice = "There are none to choose from."
     return BadInput(f"Unknown {kind} {name!r}. {advice}")
+
+
+def _initials(name: str) -> str:
+    return "".join(word[0] for word in re.findall("[^-_]+", name))

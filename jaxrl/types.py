@@ -215,7 +215,7 @@ class Env(Settings):
 
     def render(self, state: PyTree, extras: PyTree = None) -> np.ndarray:
         """Draws a state as [height, width, 3] uint8, on the host. `extras` come from `act`."""
-        raise BadInput(f"{type(self).__name__} cannot be drawn. Give it a `render` method.")
+        raise BadInput(f"{type(self).__name__} has no `render` method, so it has no video.")
 
     def describe(self, state: PyTree) -> str | None:
         """What an episode that ended in this state arrived at, as a line for the run's report.

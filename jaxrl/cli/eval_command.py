@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl.cli import DONE, flags
 from jaxrl.cli.report import describe, print_table
 from jaxrl.runs.config import RunSettings
-from jaxrl.runs.display import warn
+from jaxrl.runs.display import warn, warn_if_cut
 from jaxrl.runs.folder import Folder
 from jaxrl.runs.loading import trained_runs
 from jaxrl.runs.video import record
@@ -50,6 +50,7 @@ def main(arguments: Sequence[str]) -> int:
         if options.video and not rows:
             record(run.agent, state, env, key, options.video, greedy=options.greedy)
         scores = evaluate(run.agent, state, env, key, episodes, greedy=options.greedy)
+        warn_if_cut(np.asarray(scores["length"]))
         names = ["return", *sorted(set(scores) - {"return"})]
         place = [
             str(run.number),

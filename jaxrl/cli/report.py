@@ -62,7 +62,8 @@ def _print_ranking(runs: list[dict[str, Any]]) -> None:
         done = [run for run in group if run["eval"]]
         count = f"{len(done)}" + (f" of {len(group)}" if len(done) < len(group) else "")
         if not done:
-            ranked.append((-np.inf, [label, count, "diverged"]))
+            quantity = group[0]["fault"]["quantity"]
+            ranked.append((-np.inf, [label, count, f"diverged: non-finite {quantity}"]))
             continue
         returns = [run["eval"]["return"] for run in done]
         spread = f" ({min(returns):.4g} to {max(returns):.4g})" if len(done) > 1 else ""

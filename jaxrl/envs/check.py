@@ -104,7 +104,8 @@ def _differences(name: str, found: PyTree, wanted: PyTree, source: str) -> Itera
         x = arrays[path] if hasattr(arrays[path], "dtype") else np.asarray(arrays[path])
         if x.shape != like.shape:
             yield f"{path} has shape {x.shape}, but {source} has {like.shape}."
-        if isinstance(like, spaces.Discrete | spaces.MultiDiscrete):
+        is_bits = isinstance(like, spaces.Box) and like.dtype == bool  # MultiBinary holds int8
+        if is_bits or isinstance(like, spaces.Discrete | spaces.MultiDiscrete):
             if x.dtype.kind not in "iub":
                 yield f"{path} has dtype {x.dtype}, but {source} has integers."
         elif jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True) != like.dtype:

@@ -21,6 +21,7 @@ from jaxrl.envs.foreign import (
     from_zero,
     plain_settings,
     split_mask,
+    start_constants,
 )
 from jaxrl.envs.host import HostEnv, Outcome, Pool
 from jaxrl.errors import BadInput
@@ -142,7 +143,7 @@ def make_envpool(name: str, options: dict[str, Any]) -> EnvpoolEnv:
     if described.config.max_num_players > 1:
         raise BadInput(f"{task} has several players, but only envpool's one-player tasks work.")
     obs, mask = split_mask(jax.tree.map(_true_bounds, convert_space(obs_space)))
-    constants = {}
+    constants = start_constants(obs_space, action_space)
     if family.channels_first:
         obs = Box((*obs.shape[1:], obs.shape[0]), obs.dtype, 0, 255)
     if family.name == "MiniGrid":

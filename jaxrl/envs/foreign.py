@@ -13,6 +13,8 @@ from jaxrl.settings import Setting
 from jaxrl.spaces import Box, Discrete, MultiDiscrete, Space
 
 MASK_KEY = "action_mask"
+# What another library's constructor raises for a value that it cannot use.
+OPTION_ERRORS = (ArithmeticError, AssertionError, LookupError, TypeError, ValueError)
 
 
 def convert_space(space: Any) -> Any:
@@ -68,6 +70,13 @@ def first_values(space: Any) -> Any:
     if parts is not None:
         return tuple(map(first_values, parts))
     return getattr(space, "start", 0)
+
+
+def start_constants(obs_space: Any, action_space: Any) -> dict[str, Any]:
+    """Spec constants from which an export undoes the shifts. Most spaces need none."""
+    obs = jax.tree.leaves(split_mask(first_values(obs_space))[0])
+    starts = [tuple(np.ravel(x).tolist()) for x in (*obs, first_values(action_space))]
+    return {"starts": tuple(starts)} if any(map(any, starts)) else {}
 
 
 def from_zero(obs: Any, firsts: Sequence[Any]) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
 from jaxrl.envs.foreign import (
+    OPTION_ERRORS,
     convert_action_space,
     convert_space,
     find_id,
@@ -20,6 +21,7 @@ from jaxrl.envs.foreign import (
     from_zero,
     plain_settings,
     split_mask,
+    start_constants,
 )
 from jaxrl.envs.host import HostEnv, Outcome, Pool
 from jaxrl.errors import BadInput, unknown
@@ -91,9 +93,9 @@ def from_gymnasium(sample: Any, factory: Factory | None) -> GymnasiumEnv:
         )
     sample.close()
     obs, mask = split_mask(convert_space(sample.observation_space))
-    return GymnasiumEnv(
-        Spec(obs, convert_action_space(sample.action_space), mask is not None), factory
-    )
+    action = convert_action_space(sample.action_space)
+    constants = start_constants(sample.observation_space, sample.action_space)
+    return GymnasiumEnv(Spec(obs, action, mask is not None, constants=constants), factory)
 
 
 def make_gymnasium(name: str, options: dict[str, Any]) -> GymnasiumEnv:
@@ -109,6 +111,10 @@ def make_gymnasium(name: str, options: dict[str, Any]) -> GymnasiumEnv:
         sample = factory()
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise BadInput(f"Gymnasium cannot make {name}: {error}") from error
+    except OPTION_ERRORS as error:
+        if isinstance(error, BadInput) or not options or ":" in name:  # the user's own code
+            raise
+        raise BadInput(f"{name} does not work with {options}: {error!r}") from error
     return from_gymnasium(sample, factory)
 
 

@@ -15,7 +15,13 @@ from jax.typing import ArrayLike
 
 from jaxrl import spaces
 from jaxrl.envs.drawing import draw_gymnax
-from jaxrl.envs.foreign import convert_action_space, convert_space, plain_settings, split_mask
+from jaxrl.envs.foreign import (
+    OPTION_ERRORS,
+    convert_action_space,
+    convert_space,
+    plain_settings,
+    split_mask,
+)
 from jaxrl.errors import BadInput
 from jaxrl.importing import deferred
 from jaxrl.settings import Setting, opaque, parse_values
@@ -24,6 +30,12 @@ from jaxrl.types import Env, PyTree, Spec, TimeStep
 NEEDS_DOWNLOAD = "MNISTBandit-bsuite"
 # What gymnax and Craftax call the clock in a state, and its limit in the parameters.
 _CLOCKS = {"time": "max_steps_in_episode", "timestep": "max_timesteps"}
+# Parameters that gymnax declares but never reads.
+_UNREAD = {
+    "Acrobot-v1": {"link_length_2"},
+    "Asterix-MinAtar": {"shot_cool_down"},
+    "Seaquest-MinAtar": {"ramp_interval", "enemy_move_interval"},
+}
 
 
 class GymnaxEnv(Env):
@@ -91,10 +103,17 @@ def make_gymnax(name: str, options: dict[str, Any]) -> GymnaxEnv:
     arguments = _arguments(type(env))
     known = {**_parameters(env.default_params), **arguments}
     parsed = _parse_options(known, options)
+    if unread := sorted(_UNREAD.get(name, set()) & set(parsed)):
+        raise BadInput(f"gymnax's {name} ignores {unread[0]}. Leave that option out.")
+    if name == "CartPole-v1" and {"masscart", "masspole", "length"} & set(parsed):
+        # Its dynamics read this sum and product, which gymnax does not keep up to date.
+        now = dataclasses.replace(env.default_params, **parsed)
+        parsed.setdefault("total_mass", now.masscart + now.masspole)
+        parsed.setdefault("polemass_length", now.masspole * now.length)
     try:
         env = _construct(name, **{key: parsed.pop(key) for key in arguments if key in parsed})
         return from_gymnax(env, None, parsed)
-    except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
+    except OPTION_ERRORS as error:
         if not options:
             raise
         raise BadInput(f"{name} does not work with {options}: {error}") from error

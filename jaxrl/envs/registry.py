@@ -87,7 +87,8 @@ def _named(name: str, options: dict[str, Any]) -> Env:
     if name == NEEDS_DOWNLOAD:
         raise BadInput(f"{name} downloads data. Make it yourself, and pass my_module:factory.")
     if name not in env_names():
-        raise unknown("environment", name, env_names())
+        error = unknown("environment", name, env_names())
+        raise BadInput(f"{error} For another library's, write gymnasium:{name} or envpool:{name}.")
     return make_gymnax(name, options)
 
 

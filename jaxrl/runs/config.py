@@ -182,7 +182,10 @@ def read_config(path: str | Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise BadInput(f"{path} is not valid TOML: {error}.") from None
+        raise BadInput(
+            f'{path} is not valid TOML: {error}. Write text in straight quotes, as in env = "ID", '
+            "true and false in lower case, and lists as [1, 2]."
+        ) from None
     if (written := Setting("format", int).parse(table.pop("format", FORMAT))) > FORMAT:
         raise BadInput(f"{path} has format {written}, newer than {FORMAT}. Upgrade jaxrl.")
     return table
@@ -201,7 +204,7 @@ def _table(layer: dict[str, Any], name: str) -> dict[str, Any]:
 
 def _swept(known: Mapping[str, Setting], name: str, listed: Any) -> list[Any]:
     if not isinstance(listed, list | tuple) or not listed:
-        raise BadInput(f"The sweep of {name} needs a list of values, such as {name}=1,2.")
+        raise BadInput(f"The sweep of {name} needs a list of values, such as {name} = [1, 2].")
     if name in settings_of(RunSettings):
         raise BadInput(f"{name} cannot be swept. For several seeds use --seeds.")
     if name.startswith("env."):

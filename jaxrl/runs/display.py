@@ -5,8 +5,11 @@ import math
 import sys
 import time
 
+import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from jaxrl.training.evaluation import MAX_LENGTH
 
 _FIELDS = ("description", "fields[status]")
 _LINES = 10  # for each stage, when piped
@@ -15,6 +18,14 @@ _LONGEST_SILENCE = 60  # seconds
 
 def warn(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def warn_if_cut(lengths: np.ndarray) -> None:
+    if cut := np.count_nonzero(lengths >= MAX_LENGTH):
+        warn(
+            f"{cut} of {lengths.size} episodes were cut after {MAX_LENGTH:,} steps. Give the "
+            "environment a time limit, such as Gymnasium's option max_episode_steps."
+        )
 
 
 class Display:
@@ -44,8 +55,11 @@ class Display:
             self.bar.update(self.bar.task_ids[0], completed=done, status=status)
         elif int(done * _LINES) > self.shown or time.monotonic() > self.shown_at + _LONGEST_SILENCE:
             self.shown, self.shown_at = int(done * _LINES), time.monotonic()
-            if not self.quiet:
-                print(f"{self.title} {done:4.0%}  {status}", flush=True)
+            self.say(f"{self.title} {done:4.0%}  {status}")
+
+    def say(self, line: str) -> None:
+        if not self.quiet:
+            print(line, flush=True)
 
     def end(self) -> None:
         if self.bar.task_ids:

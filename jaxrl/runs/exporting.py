@@ -6,14 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxrl import spaces
+from jaxrl.envs.foreign import from_zero
 from jaxrl.runs.folder import write_whole
 from jaxrl.training import keys
 from jaxrl.training.program import select
-from jaxrl.types import Agent, PyTree, TimeStep, TrainState
+from jaxrl.types import Agent, PyTree, Spec, TimeStep, TrainState
 
 
 def export(
@@ -28,13 +30,16 @@ def export(
     """
     spec, weights = state.agent.spec, state.agent.replace(per_env=None)
     empty, unflatten = ravel_pytree(agent.initial_memory(spec))
+    obs_starts, action_start = _starts(spec)
 
     def act(
         obs: PyTree, memory: Array, first: Array, key: Array, others: Any
     ) -> tuple[Array, Array]:
+        obs = from_zero(obs, obs_starts)
         timestep = TimeStep.start(obs, agents=spec.agents, **others).replace(first=first)
         memory = unflatten(memory.astype(empty.dtype))
         action, memory, _ = agent.act(weights, memory, timestep, agent.noise(spec, key), greedy)
+        action = action + action_start if action_start.any() else action
         return action, ravel_pytree(memory)[0].astype(jnp.float32)
 
     def policy(obs: PyTree, memory: Array, first: Array, seed: Array, **others: Array) -> Any:
@@ -60,6 +65,14 @@ def export(
     )
     write_whole(Path(out), bytes(exported.serialize()))
     return exported
+
+
+def _starts(spec: Spec) -> tuple[list[np.ndarray], np.ndarray]:
+    """What the environment's own observations and actions count from, repeated over frames."""
+    parts = [*jax.tree.leaves(spec.obs), spec.action]
+    starts = spec.constants.get("starts", [0] * len(parts))
+    *obs, action = (np.resize(x, part.shape) for x, part in zip(starts, parts, strict=True))
+    return obs, action
 
 
 def _labels_read(agent: Agent, state: TrainState) -> dict[str, Array]:

@@ -64,5 +64,7 @@ def trained_runs(
         standing = Standing.from_saved(found[1], [program for _, program in stages])
         for place, member in enumerate(members):
             if number in (None, member):
+                if fault := standing.faults[place]:
+                    warn(f"Run {member} diverged at update {fault['update']}, and stopped there.")
                 state = select(standing.best if best else standing.latest, place)
                 yield runs[member], jax.tree.map(jnp.asarray, state)

@@ -83,4 +83,4 @@ def check_wave(config: Config, runs: list[Run]) -> None:
         check(stage.agent, env, devices if splits_envs else 1)
         iterations_for(stage.agent, env, stage.steps)
     episodes = settings.eval_episodes or env.eval_episodes
-    check_playable(AgentState(env.spec, None), env, episodes * len(runs))
+    check_playable(runs[0].agent, AgentState(env.spec, None), env, episodes * len(runs))

@@ -105,6 +105,8 @@ def _curves(folder: Folder, metric: str) -> dict[str, list[Curve]]:
     columns, rows = read_metrics(folder.metrics)
     if metric not in columns and f"episode_{metric}" in columns:
         metric = f"episode_{metric}"  # evaluations call the same figure "success" or "return"
+    if metric.startswith("eval_") and "eval_return" not in columns:
+        raise BadInput(f"{folder.path} has no {metric}. A run logs that only with --eval-every.")
     if metric not in columns:
         raise unknown(f"metric in {folder.path}:", metric, [c for c in columns if c not in PLACE])
     points: dict[int, list[tuple[float, float]]] = {}

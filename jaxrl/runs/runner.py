@@ -138,11 +138,16 @@ def _execute(
                 write_whole(folder.config, text)
                 write_json(folder.waves, waves)
             if writes and wave.has_work:
-                add_wave(summary, wave, reached_end=False)
+                add_wave(summary, wave, {})
                 write_json(folder.summary, summary)
+            if not wave.has_work:
+                display.say(f"{title} has had all its steps. --steps sets a larger total.")
             reached_end = wave.train()
             display.end()
-            add_wave(summary, wave, reached_end)
+            scores = {}
+            if reached_end and wave.standing.healthy.any():
+                reached_end = bool(scores := wave.final_scores())
+            add_wave(summary, wave, scores)
             add_timings(summary, wave)
             if logs is not None:
                 logs.close()

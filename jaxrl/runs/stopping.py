@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -21,11 +21,27 @@ def stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         requested.set()
 
+    with _handled(handle):
+        yield requested
+
+
+@contextlib.contextmanager
+def abandonable() -> Iterator[None]:
+    """Either signal ends the block at once, unless other processes would be left waiting."""
+    if jax.process_count() > 1:
+        yield
+        return
+    with contextlib.suppress(KeyboardInterrupt), _handled(signal.default_int_handler):
+        yield
+
+
+@contextlib.contextmanager
+def _handled(handle: Callable[[int, Any], Any]) -> Iterator[None]:
     in_main_thread = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
-        yield requested
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

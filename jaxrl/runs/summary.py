@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import os
 import platform
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -63,17 +64,15 @@ def new_summary(config: Config, runs: list[Run], folder: Folder) -> dict[str, An
     }
 
 
-def add_wave(summary: dict[str, Any], wave: Wave, reached_end: bool) -> None:
-    """Enters a wave's results, evaluating the runs that finished."""
+def add_wave(summary: dict[str, Any], wave: Wave, scores: Mapping[str, Any]) -> None:
+    """Enters a wave's results. Without its final scores, it counts as unfinished."""
     standing = wave.standing
-    finished = reached_end and standing.healthy.any()
-    scores = {"eval": wave.evaluate(False), "eval_greedy": wave.evaluate(True)} if finished else {}
     for index, (run, steps) in enumerate(zip(wave.runs, standing.env_steps, strict=True)):
         entry = summary["runs"][run.number]
         entry |= {"env_steps": steps, **_UNFINISHED}
         if fault := standing.faults[index]:
             entry |= {"status": "diverged", "fault": fault}
-        elif finished:
+        elif scores:
             entry["status"] = "finished"
             for kind, figures in scores.items():
                 entry[kind] = {name: float(values[index]) for name, values in figures.items()}

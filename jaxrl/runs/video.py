@@ -31,7 +31,7 @@ def record(
 
     if Path(out).suffix.lower() != ".gif":
         raise BadInput(f"A video is written as a GIF, so end {out} in .gif.")
-    check_playable(state.agent, env, 1)
+    check_playable(agent, state.agent, env, 1)
     games = begin(agent, env, key, 1, None if env.on_host else state.actors.env_state)
     step = proceed if env.on_host else jax.jit(proceed, static_argnums=5)
     frames, extras = [], None

@@ -11,13 +11,13 @@ import numpy as np
 from jaxrl.errors import BadInput
 from jaxrl.runs.checkpoints import Checkpoints, named_arrays
 from jaxrl.runs.config import Config
-from jaxrl.runs.display import Display, warn
+from jaxrl.runs.display import Display, warn, warn_if_cut
 from jaxrl.runs.folder import Folder, write_whole
 from jaxrl.runs.logs import Logs
 from jaxrl.runs.plan import Run, stage_programs
 from jaxrl.runs.reuse import reused_state
 from jaxrl.runs.standing import Standing, where
-from jaxrl.runs.stopping import largest
+from jaxrl.runs.stopping import abandonable, largest
 from jaxrl.training.chunk import Totals
 from jaxrl.training.loop import FAULTS
 from jaxrl.training.program import Program, select, stack
@@ -73,10 +73,19 @@ class Wave:
                     return reached_end
         return True
 
+    def final_scores(self) -> dict[str, dict[str, np.ndarray]]:
+        """The closing evaluations, or none if a signal ends them: all else is saved by now."""
+        with abandonable():
+            if self.runs[0].env.on_host:  # where it can take longer than the training did
+                self.session.display.say(f"Evaluating on {self.episodes} episodes")
+            return {"eval": self.evaluate(False), "eval_greedy": self.evaluate(True)}
+        return {}
+
     def evaluate(self, greedy: bool) -> dict[str, np.ndarray]:
         """Each run's means over fresh episodes."""
         program = self.stages[self.standing.stage][1]
         scores = program.evaluate(self.standing.latest, self.episodes, greedy)
+        warn_if_cut(scores["length"][self.standing.healthy])
         return {name: values.mean(1) for name, values in scores.items()}
 
     def _left(self, standing: Standing) -> int:

@@ -21,10 +21,16 @@ _SCALAR_BYTES_PER_ROW = 32
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def check(agent: Agent, env: Env, devices: int = 1) -> None:
-    """Raises `BadInput` unless this agent can train on this environment."""
+def check_kinds(agent: Agent, env: Env) -> None:
+    if not isinstance(agent, Agent):
+        raise BadInput(f"{agent!r} is not an agent. Make one, as in jaxrl.agents.PPO().")
     if not isinstance(env, Env):
         raise BadInput(f"{env!r} is not a jaxrl environment. Pass it through jaxrl.make_env.")
+
+
+def check(agent: Agent, env: Env, devices: int = 1) -> None:
+    """Raises `BadInput` unless this agent can train on this environment."""
+    check_kinds(agent, env)
     check_settings(agent)
     check_settings(env)
     spec = env.spec

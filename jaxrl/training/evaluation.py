@@ -11,7 +11,7 @@ from jax import Array
 from jaxrl.errors import BadInput
 from jaxrl.settings import Setting
 from jaxrl.training import batching, keys
-from jaxrl.training.checks import device_memory
+from jaxrl.training.checks import check_kinds, device_memory
 from jaxrl.training.keys import Use
 from jaxrl.training.rollout import act, empty_memories, noise, size_in_bytes, tally
 from jaxrl.types import Agent, AgentState, Env, PyTree, TimeStep, TrainState
@@ -52,7 +52,7 @@ def evaluate(
         "return", "length" and the environment's own figures, such as "success", each [episodes].
     """
     episodes = EPISODES.parse(episodes)
-    check_playable(state.agent, env, episodes)
+    check_playable(agent, state.agent, env, episodes)
     if env.on_host:
         # A loop in Python keeps the pool out of compiled code: nothing compiles again for the
         # next evaluation's pool, and no cache keeps this one alive.
@@ -79,8 +79,9 @@ def outcome(agent: Agent, state: TrainState, env: Env, key: Array) -> str | None
     return described(_play(agent, state.agent, env, kept, key, 1, True, MAX_LENGTH).play[0])
 
 
-def check_playable(state: AgentState, env: Env, episodes: int) -> None:
+def check_playable(agent: Agent, state: AgentState, env: Env, episodes: int) -> None:
     """Raises `BadInput` unless the agent can play this many episodes of `env` at once."""
+    check_kinds(agent, env)
     trained, spec = state.spec, env.spec
     shapes = [jax.tree.map(lambda s: s.shape, each.obs) for each in (trained, spec)]
     if shapes[0] != shapes[1] or trained.action != spec.action:

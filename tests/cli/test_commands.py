@@ -84,6 +84,7 @@ def test_ppo_solves_cartpole_with_its_preset(jaxrl, tmp_path):
             for flags, words in [
                 ("--preset montecarlo", "Did you mean 'monte-carlo'"),
                 ("--gama 0.9", "Did you mean '--gamma'"),
+                ("--lr 0.1", "Did you mean '--learning-rate'"),
                 ("--gamma nan", "gamma is nan"),
                 ("--learning-rate -1e-3", "at least 0"),
                 ("--steps 0", "at least 1"),
@@ -167,6 +168,7 @@ def test_plot_draws_any_metric(jaxrl, stored):
     assert jaxrl("plot", stored, "--metric", "entropy", "--out", "a.png")[0] == 0
     assert len(Image.open("a.png").getcolors(10**6)) > 50
     assert "Did you mean 'entropy'" in jaxrl("plot", stored, "--metric", "entropi")[1]
+    assert "--eval-every" in jaxrl("plot", stored, "--metric", "eval_return")[1]
     assert jaxrl("plot", stored, "--metric", "length")[0] == 0
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import json
 
@@ -108,6 +109,32 @@ def test_nested_spaces_count_from_zero_both_ways(compiled):
     assert row.action_mask.tolist() == [[True, False, True, True, True]] * 2
 
 
+@pytest.mark.parametrize("frames", [1, 2])
+def test_an_export_speaks_in_the_environments_own_values(tmp_path, frames):
+    env = jaxrl.make_env(Echo, frame_stack=frames)
+    state = jaxrl.init(SMALL, env, KEY)
+    policy = jaxrl.runs.export(SMALL, state, tmp_path / "policy", greedy=True)
+    state = state.replace(actors=None)
+    plain = state.agent.replace(spec=dataclasses.replace(env.spec, constants={}))
+    unshifted = jaxrl.runs.export(SMALL, state.replace(agent=plain), tmp_path / "p", greedy=True)
+
+    def act(exported, seen):
+        obs = {"bits": np.ones((6, 2 * frames), bool), "seen": tuple(seen)}
+        if frames > 1:
+            obs["seen"] = tuple(np.stack([x] * frames, 1) for x in seen)
+        others = np.zeros((6, 0), np.float32), np.ones(6, bool), np.uint32(0)
+        return exported.call(obs, *others, action_mask=np.ones((6, 5), bool))[0]
+
+    seen, starts = np.int32([[0, 0, 1, 1, 2, 2], [0, 1] * 3]), np.int32([-1, 5])
+    wanted = act(unshifted, seen)
+    assert len(np.unique(wanted, axis=0)) > 1
+    np.testing.assert_array_equal(act(policy, seen + starts[:, None]), wanted + starts)
+
+
+def test_check_env_accepts_bits_and_shifted_spaces():
+    assert jaxrl.check_env(Echo, steps=3, random_start=False) is None
+
+
 def test_a_tuple_of_discrete_observations_trains():
     env = jaxrl.make_env("gymnasium:Blackjack-v1", max_episode_steps=3)
     state, metrics = jaxrl.train(SMALL, env, KEY, 16)
@@ -175,6 +202,8 @@ def test_options_reach_the_constructor():
         ("gymnasium:Pendulum-v1", {"gg": 1}, "Did you mean 'g'"),
         ("gymnasium:Pendulum-v1", {"g": "high"}, "must be a number"),
         ("gymnasium:Pendulum-v1", {"action_repeat": 2}, "only on JAX environments"),
+        ("gymnasium:FrozenLake-v1", {"map_name": "9x9"}, "does not work with.*9x9"),
+        ("LunarLander-v3", {}, "gymnasium:LunarLander-v3"),
         (Counting, {"speed": 2}, "Unknown environment option"),
         (Echo(), {}, "Pass a function"),
         (lambda: gymnasium.vector.SyncVectorEnv([Echo]), {}, "a single one"),

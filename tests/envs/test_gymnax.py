@@ -92,6 +92,7 @@ def test_an_action_mask_comes_out_of_the_observation():
         ("CartPole-v1", {"frame_stack": 0}, "at least 1"),
         ("CartPole-v1", {"max_steps_in_episode": 1e10}, "below"),
         ("Catch-bsuite", {"rows": 0}, "does not work with"),
+        ("Acrobot-v1", {"link_length_2": 2.0}, "ignores link_length_2"),
         ("MNISTBandit-bsuite", {}, "downloads"),
         ("no_such_module:make", {}, "Cannot import 'no_such_module'"),
         ("tests.probes:Clok", {}, "Did you mean 'Clock'"),
@@ -103,6 +104,16 @@ def test_an_action_mask_comes_out_of_the_observation():
 def test_bad_environments_are_named(source, options, words):
     with pytest.raises(ValueError, match=words):
         jaxrl.make_env(source, **options)
+
+
+def test_cartpole_derives_what_its_dynamics_read():
+    def derived(masscart, **others):
+        params = jaxrl.make_env("CartPole-v1", masscart=masscart, masspole=0.5, **others).params
+        return params.total_mass, params.polemass_length
+
+    assert derived(2.0, length=3.0) == (2.5, 1.5)
+    assert derived(2.0, total_mass=9.0) == (9.0, 0.25)
+    assert jax.vmap(derived)(jnp.array([1.0, 4.0]))[0].tolist() == [1.5, 4.5]
 
 
 @pytest.mark.parametrize(

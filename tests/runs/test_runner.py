@@ -15,6 +15,7 @@ from jaxrl import runs
 from jaxrl.agents import PPO, IC3Net
 from jaxrl.runs import plan
 from jaxrl.runs.folder import Folder
+from jaxrl.runs.wave import Wave
 from jaxrl.training.trainer import initial_state
 from tests import tiny
 from tests.probes import Lottery
@@ -180,6 +181,30 @@ def test_edited_settings_that_do_not_fit_the_checkpoint_are_named(copy):
         jaxrl.load(copy, env=ENV)
 
 
+def test_a_signal_ends_the_final_evaluation_and_resume_repeats_it(
+    finished, tmp_path, monkeypatch, capsys
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(Wave, "evaluate", lambda *_: signal.raise_signal(signal.SIGTERM))
+        assert train(tmp_path)["runs"][0]["status"] == "interrupted"
+    assert runs.resume(tmp_path, env=ENV)["runs"] == tiny.summary(finished)["runs"]
+    assert "has had all its steps" in capsys.readouterr().out
+
+
+def test_episodes_that_never_end_are_reported(tmp_path, capsys):
+    options = {"max_steps_in_episode": 10**6}
+    train(tmp_path, env="Pendulum-v1", env_options=options, eval_episodes=2)
+    assert "2 of 2 episodes were cut after 100,000 steps" in capsys.readouterr().err
+
+
+def test_a_name_or_a_class_in_place_of_an_object_is_named(finished):
+    (agent, state), key = jaxrl.load(finished, env=ENV), jax.random.key(0)
+    with pytest.raises(ValueError, match="make_env"):
+        jaxrl.evaluate(agent, state, "CartPole-v1", key)
+    with pytest.raises(ValueError, match="is not an agent"):
+        jaxrl.train(PPO, jaxrl.make_env(ENV), key, 8)
+
+
 def test_a_diverged_run_is_saved_and_the_others_finish_untouched(tmp_path, capsys):
     def sweep(name, after):
         changes = {"env": "tests.probes:Poisoned", "sweep": {"env.after": [2.0, after]}}
@@ -192,7 +217,8 @@ def test_a_diverged_run_is_saved_and_the_others_finish_untouched(tmp_path, capsy
         [row for row in rows(tmp_path / name) if row["run"] == "0"] for name in ("bad", "good")
     ]
     assert first[0] == first[1]
-    _, state = jaxrl.load(tmp_path / "bad", run=1, env="tests.probes:Poisoned")
+    with pytest.warns(match="Run 1 diverged at update 5"):
+        _, state = jaxrl.load(tmp_path / "bad", run=1, env="tests.probes:Poisoned")
     chex.assert_tree_all_finite(state)
     assert state.updates == 4
     with np.load(tmp_path / "bad" / "diverged" / "run-1.npz") as batch:
