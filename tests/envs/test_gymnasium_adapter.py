@@ -163,7 +163,8 @@ def test_a_nan_ends_the_run_as_diverged_with_its_batch(tmp_path):
     assert (run["status"], run["fault"]) == ("diverged", {"quantity": "observation", "update": 2})
     with np.load(tmp_path / "diverged" / "run-0.npz") as batch:
         assert any(np.isnan(batch[name]).any() for name in batch if "obs" in name)
-    _, state = jaxrl.load(tmp_path, env=Counting, agent=SMALL)
+    with pytest.warns(UserWarning, match="diverged at update 2"):
+        _, state = jaxrl.load(tmp_path, env=Counting, agent=SMALL)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(state.agent))
 
 
