@@ -151,7 +151,8 @@ def test_a_sweep_is_ranked_and_a_divergence_exits_1(jaxrl):
     status, text = jaxrl("train", "ppo", "--env", "tests.probes:Clock", *tiny.as_flags(), *sweep)
     assert status == 1
     ranking = re.findall(r"^(\d) +env.reward=(\S+) +\d(?: of 1)? +(\S+)", text, re.MULTILINE)
-    assert ranking == [("1", "2.0", "6"), ("2", "1.0", "3"), ("3", "3e+38", "diverged")]
+    assert ranking == [("1", "2.0", "6"), ("2", "1.0", "3"), ("3", "3e+38", "diverged:")]
+    assert re.search(r"0 of 1 +diverged: non-finite loss", text)
 
 
 def test_eval_prints_intervals_and_records_a_video(jaxrl, stored):
