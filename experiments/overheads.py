@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 import jaxrl
 from jaxrl.runs.benchmark import Trials
-from jaxrl.runs.plan import Run
+from jaxrl.runs.config import Run
 from jaxrl.runs.wave import Wave
 from jaxrl.training import loop
 

@@ -6,8 +6,21 @@ Names load on first use, so that `import jaxrl.losses` and `jaxrl --help` stay l
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxrl.importing import submodule
+
 if TYPE_CHECKING:
-    from jaxrl import agents, distributions, envs, losses, runs, settings, spaces, types
+    from jaxrl import (
+        agents,
+        distributions,
+        envs,
+        losses,
+        runs,
+        settings,
+        spaces,
+        training,
+        tuning,
+        types,
+    )
     from jaxrl.envs import make_env
     from jaxrl.envs.check import check_env
     from jaxrl.errors import BadInput
@@ -31,6 +44,8 @@ __all__ = [
     "settings",
     "spaces",
     "train",
+    "training",
+    "tuning",
     "types",
 ]
 
@@ -49,9 +64,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"jaxrl.{_HOMES[name]}"), name)
-    if name in __all__:
-        return importlib.import_module(f"jaxrl.{name}")
-    raise AttributeError(f"module 'jaxrl' has no attribute {name!r}")
+    return submodule(__name__, name)
 
 
 def __dir__() -> list[str]:

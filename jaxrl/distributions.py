@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl.losses import softmax
 from jaxrl.losses.actor_critic import categorical_entropy
+from jaxrl.tuning import softmax
 
 __all__ = ["Categorical", "Distribution", "Gaussian", "MultiCategorical"]
 
@@ -35,7 +35,7 @@ class Categorical(NamedTuple):
 
     def perturbed(self, gumbel: Array) -> Array:
         """The sample that this [..., n] noise gives."""
-        return (self.logits + gumbel).argmax(-1)
+        return softmax.argmax(self.logits + gumbel)
 
     def mode(self) -> Array:
         return self.logits.argmax(-1)

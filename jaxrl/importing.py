@@ -1,7 +1,7 @@
 """Imports out of the ordinary: of what a user names, and of what need not load yet."""
 
 import contextlib
-import importlib
+import importlib.util
 import sys
 from collections.abc import Iterator
 from types import ModuleType
@@ -24,6 +24,13 @@ def import_named(name: str, kind: str) -> Any:
         public = [name for name in vars(module) if not name.startswith("_")]
         raise unknown(f"{kind} in {module_name}:", attribute, public)
     return getattr(module, attribute)
+
+
+def submodule(package: str, name: str) -> ModuleType:
+    """For a package's `__getattr__`, so that a dotted name works after `import jaxrl` alone."""
+    if name.startswith("_") or not importlib.util.find_spec(f"{package}.{name}"):
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return importlib.import_module(f"{package}.{name}")
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from jaxrl.training.loop import advance
 from jaxrl.training.program import Program, select
 from jaxrl.training.rollout import act, empty_memories
 from jaxrl.training.trainer import initial_state
+from jaxrl.tuning.choice import PLAIN, default_for, using
 
 UPDATES = 3
 CLOSE = {"rtol": 1e-3, "atol": 2e-5}
@@ -135,10 +136,19 @@ class Contract:
         results = [learn(each)[0].shared for each in (window, self.scrambled(window))]
         chex.assert_trees_all_close(*results, rtol=1e-6, atol=1e-7)
 
+    def test_the_tricks_of_a_cpu_and_of_a_gpu_agree_with_the_plain_forms(self):
+        _, start, end = self.alone()
+        for tuning in (PLAIN, default_for("gpu")):
+            with using(tuning):
+                program = Program([self.agent], [self.env], [0], 1)
+            chex.assert_trees_all_close(_run(program, start, 0, UPDATES), end, **CLOSE)
+
     def test_the_update_lowers_for_accelerators(self):
         state = self.alone()[0].template
         update = jax.jit(lambda state: jaxrl.iterate(self.agent, self.env, state, 0.5))
-        assert jax.export.export(update, platforms=("tpu", "cuda"))(state).mlir_module_serialized
+        with using(default_for("gpu")):
+            exported = jax.export.export(update, platforms=("tpu", "cuda"))(state)
+        assert exported.mlir_module_serialized
 
     def test_the_exported_policy_acts_as_the_trained_one(self, tmp_path):
         state = select(self.alone()[2], 0)

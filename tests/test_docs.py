@@ -3,6 +3,8 @@
 import ast
 import importlib
 import re
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -39,6 +41,24 @@ def test_the_architecture_lists_every_public_module():
     modules = {".".join(x.relative_to(ROOT).with_suffix("").parts) for x in files}
     listed = re.findall(r"^\| `(jaxrl[\w.]*)`", (ROOT / "docs/architecture.md").read_text(), re.M)
     assert set(listed) == {module.removesuffix(".__init__") for module in modules}
+
+
+def test_every_documented_name_works_after_importing_jaxrl_alone():
+    text = "".join(page.read_text() for page in PAGES)
+    names = sorted(set(re.findall(r"(?<![\w/.-])jaxrl(?:\.[A-Za-z_]\w*)+", text)))
+    assert "jaxrl.training.compiler_options" in names
+    # Forgetting the package each time keeps one name's imports from helping the next.
+    code = f"""
+import sys
+for name in {names}:
+    if name.rpartition(".")[0] in sys.modules:
+        for module in [each for each in sys.modules if each.partition(".")[0] == "jaxrl"]:
+            del sys.modules[module]
+    import jaxrl
+    eval(name)
+assert not hasattr(jaxrl, "nothing") and not hasattr(jaxrl.networks, "nothing")
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,53 +1,52 @@
 """jaxrl as a contestant. ROUTE says how it is compiled:
 
-train       `jaxrl.train`, with the compiler options that it uses when called by itself
-jit         `jaxrl.train` inside a `jax.jit` with no options
-default, N  the command line's program, without --devices or with N
+train    `jaxrl.train` on one device; for several seeds, in a `jax.jit` with its compiler options
+jit      `jaxrl.train` inside a `jax.jit` with no options
+default  the command line's program, on the devices that it chooses for a long run
 """
 
 import importlib
+import math
 import os
 import sys
 
 import jax
-from worker import LEARNING_RATE, SOLVED, STRIDE, Trial, Workload, serve
+from worker import LEARNING_RATE, Trial, Workload, serve
 
 import jaxrl
-from jaxrl.runs.benchmark import Trials
-from jaxrl.runs.plan import Run
+from jaxrl.runs.benchmark import Trials, count
+from jaxrl.runs.config import Config, resolve
+from jaxrl.runs.machine import devices_for
+from jaxrl.runs.plan import list_runs
 from jaxrl.training.program import select
+from jaxrl.tuning.choice import default_for, using
+from jaxrl.tuning.launches import absent_device
 
 KEY, ROUTE = jax.random.key(0), os.environ["ROUTE"]
 
 
-def make(workload: Workload) -> tuple[jaxrl.types.Agent, jaxrl.types.Env]:
-    agent = jaxrl.agents.PPO(
-        learning_rate=LEARNING_RATE,
-        num_envs=workload.num_envs,
-        rollout_length=workload.rollout_length,
-        minibatches=workload.minibatches,
-        activation=workload.activation,
-    )
-    return agent, jaxrl.make_env(workload.env)
+def configure(workload: Workload) -> Config:
+    names = "num_envs", "rollout_length", "minibatches", "activation", "seeds"
+    flags = {name: getattr(workload, name) for name in names} | {"learning_rate": LEARNING_RATE}
+    return resolve("ppo", workload.env, flags=flags, tuned=False)
 
 
 def prepare(workload: Workload) -> Trial:
-    agent, env = make(workload)
+    config = configure(workload)
+    runs = list_runs(config)
+    agent, env = runs[0].agent, runs[0].env
 
     def score(states: jaxrl.types.TrainState, stacked: bool = True) -> float:
         each = [select(states, run) for run in range(workload.seeds)] if stacked else [states]
         returns = [jaxrl.evaluate(agent, state, env, KEY, 32)["return"].mean() for state in each]
         return float(sum(returns) / len(returns))
 
-    if ROUTE not in ("train", "jit"):
-        runs = [Run(seed, seed, {}, agent, env) for seed in range(workload.seeds)]
-        trials = Trials(runs, None if ROUTE == "default" else int(ROUTE))
-        start = trials.standing.latest
+    if ROUTE == "default":
+        trials = Trials(runs, devices_for(config, runs, steps=math.inf))
 
         def through_program() -> tuple[float, object]:
-            trials.standing.latest, trials.placed = start, trials.program.place(start)
-            steps, _ = trials.run(workload.iterations)
-            return steps, lambda: score(trials.standing.latest)
+            trials.placed = trials.program.place(trials.start)
+            return trials.run(workload.iterations)[0], lambda: score(trials.state())
 
         return through_program
 
@@ -56,8 +55,12 @@ def prepare(workload: Workload) -> Trial:
 
     many = workload.seeds > 1
     keys = jax.random.split(KEY, workload.seeds) if many else KEY
-    options = jaxrl.training.compiler_options() if ROUTE == "train" else None
-    program = jax.jit(jax.vmap(train) if many else train).lower(keys).compile(options)
+    if ROUTE == "train" and not many:
+        program = train
+        train(keys)  # returns once it has compiled, and trains on in the background
+    else:
+        options = jaxrl.training.compiler_options() if ROUTE == "train" else None
+        program = jax.jit(jax.vmap(train) if many else train).lower(keys).compile(options)
 
     def through_train() -> tuple[float, object]:
         state, metrics = program(keys)
@@ -67,15 +70,12 @@ def prepare(workload: Workload) -> Trial:
     return through_train
 
 
-def solve(workload: Workload, seed: int) -> int:
-    (agent, env), key, state = make(workload), jax.random.key(seed), None
-    while True:
-        state, _ = jaxrl.train(agent, env, key, STRIDE, state)
-        if jaxrl.evaluate(agent, state, env, key, 32)["return"].mean() >= SOLVED:
-            return int(state.env_steps)
+def launches(workload: Workload) -> dict:
+    with using(default_for("gpu")):
+        return count(list_runs(configure(workload)), absent_device("h100"))
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "time":  # as with the peers, importing is no part of the compile time
         importlib.import_module("gymnax")
-    serve(prepare, solve)
+    serve(prepare, launches)

@@ -5,7 +5,7 @@ import functools
 import jax
 import rejax
 from rejax.evaluate import evaluate
-from worker import LEARNING_RATE, SOLVED, STRIDE, Trial, Workload, serve
+from worker import LEARNING_RATE, Trial, Workload, serve
 
 KEY = jax.random.PRNGKey(0)
 
@@ -47,22 +47,16 @@ def prepare(workload: Workload) -> Trial:
     return trial
 
 
-def solve(workload: Workload, seed: int) -> int:
-    algorithm = make(workload, STRIDE)
+def count(workload: Workload) -> dict:
+    from jaxrl.tuning.launches import absent_device, count_launches  # which needs only JAX
 
-    @jax.jit
-    def stride(state: object) -> tuple[object, jax.Array]:
-        state, _ = algorithm.train(train_state=state)
-        return state, mean_return(algorithm, state)
-
-    # Weakly typed arrays in the first state would make the second stride compile again.
-    state = jax.jit(algorithm.init_state)(jax.random.PRNGKey(seed))
-    state = jax.tree.map(lambda x: jax.numpy.asarray(x, x.dtype), state)
-    while True:
-        state, score = stride(state)
-        if score >= SOLVED:
-            return int(state.global_step)
+    algorithm = make(workload, workload.steps)
+    init, update, keys = algorithm.init_state, algorithm.train_iteration, KEY
+    if workload.seeds > 1:
+        init, update, keys = jax.vmap(init), jax.vmap(update), jax.random.split(KEY, workload.seeds)
+    state = jax.eval_shape(init, keys)
+    return vars(count_launches(jax.jit(update), (state,), absent_device("h100"), {}))
 
 
 if __name__ == "__main__":
-    serve(prepare, solve)
+    serve(prepare, count)

@@ -3,7 +3,7 @@
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from worker import LEARNING_RATE, SOLVED, STRIDE, Trial, Workload, serve
+from worker import LEARNING_RATE, Trial, Workload, serve
 
 _SHORTER = 16  # its trials are this many times shorter, as it is so much slower
 
@@ -37,13 +37,5 @@ def prepare(workload: Workload) -> Trial:
     return trial
 
 
-def solve(workload: Workload, seed: int) -> int:
-    model = make(workload, seed)
-    while True:
-        model.learn(STRIDE, reset_num_timesteps=False)
-        if mean_return(model, workload) >= SOLVED:
-            return model.num_timesteps
-
-
 if __name__ == "__main__":
-    serve(prepare, solve)
+    serve(prepare)

@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Workload(NamedTuple):
@@ -24,21 +24,20 @@ class Workload(NamedTuple):
 
 
 LEARNING_RATE = 1e-3
-SOLVED = 475  # the mean return of 32 sampled CartPole episodes, tested after each STRIDE steps
-STRIDE = 20 * 512
 
 CPU = {
     "classic": Workload("CartPole-v1", 4, 128, 4, 1, 400),
     "seeds": Workload("CartPole-v1", 4, 128, 4, 16, 60),
     "wide": Workload("CartPole-v1", 512, 64, 8, 1, 16),
     "minatar": Workload("Breakout-MinAtar", 64, 128, 8, 1, 20, "relu"),
-    "acrobot": Workload("Acrobot-v1", 16, 64, 4, 1, 200),
+    "acrobot": Workload("Acrobot-v1", 8, 128, 4, 1, 200),
+    "small": Workload("Pendulum-v1", 8, 32, 8, 1, 400),
 }
 GPU = {
-    "classic": CPU["classic"],
+    "classic": CPU["classic"]._replace(iterations=200),
     "seeds": CPU["seeds"]._replace(seeds=1024),
     "wide": CPU["wide"]._replace(num_envs=8192, iterations=40),
-    "minatar": CPU["minatar"]._replace(iterations=100),
+    "minatar": CPU["minatar"]._replace(iterations=40),
     "minatar-wide": CPU["minatar"]._replace(num_envs=4096),
 }
 
@@ -46,11 +45,13 @@ GPU = {
 Trial = Callable[[], tuple[float, Callable[[], float]]]
 
 
-def serve(prepare: Callable[[Workload], Trial], solve: Callable[[Workload, int], int]) -> None:
-    """Compiles and then times one trial for each line of input, or solves CartPole once."""
+def serve(
+    prepare: Callable[[Workload], Trial], count: Callable[[Workload], Any] | None = None
+) -> None:
+    """Compiles and then times one trial for each line of input, or counts an update's launches."""
     task, workload = sys.argv[1], Workload(*json.loads(sys.argv[2]))
-    if task == "solve":
-        _reply(steps=solve(workload, int(sys.argv[3])))
+    if task == "count" and count is not None:
+        _reply(**count(workload))
         return
     began = time.perf_counter()
     trial = prepare(workload)

@@ -13,6 +13,7 @@ from jaxrl.learning.statistics import RunningMoments
 from jaxrl.learning.wrapper import AgentWrapper
 from jaxrl.settings import traced
 from jaxrl.spaces import Box, Space
+from jaxrl.tuning.scans import episode_sums
 from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
 
 
@@ -98,11 +99,9 @@ class NormalizeRewards(AgentWrapper):
         progress: ArrayLike,
         axis_name: str | None,
     ) -> tuple[AgentState, Metrics]:
-        def accumulate(running: Array, row: TimeStep) -> tuple[Array, Array]:
-            total = self.discount() * running + row.reward
-            return jnp.where(row.last, 0, total.T).T, total
-
-        running, returns = jax.lax.scan(accumulate, state.per_env["own"], trajectory.after)
+        after = trajectory.after
+        ends = jnp.broadcast_to(after.last.T, after.reward.T.shape).T
+        returns, running = episode_sums(state.per_env["own"], after.reward, ends, self.discount())
         moments = state.shared["own"].update(returns, _acting(trajectory), axis_name)
         rewards = jnp.clip(trajectory.steps.reward / moments.std, -self.clip, self.clip)
         scaled = trajectory.replace(steps=trajectory.steps.replace(reward=rewards))

@@ -89,6 +89,7 @@ class PPO(ActorCritic):
             stop=None if limit is None else lambda metrics: metrics["approx_kl"] > limit,
             # Advantages that are standardised in each minibatch need it whole.
             valid=None if self.recompute_advantages else lambda minibatch: minibatch.valid,
+            whole=type(self).loss is not PPO.loss,  # another loss may be no plain mean
         )
         state = state.replace(shared={"model": model, "returns": returns})
         return state, {**metrics, "explained_variance": explained}
@@ -143,16 +144,17 @@ class PPO(ActorCritic):
         value_loss = 2 * losses.value_loss(
             values, batch.targets, old_values=batch.values, clip=self.value_clip, mask=mask
         )
-        entropy = masked_mean(policy.entropy(), mask)
-        loss = policy_loss + self.value_weight * value_loss - self.entropy_weight * entropy
-        log_ratio = log_probs - batch.log_probs
+        log_ratio = jax.lax.stop_gradient(log_probs) - batch.log_probs
         excess = jnp.exp(log_ratio) - 1
+        rows = jnp.stack([policy.entropy(), excess - log_ratio, jnp.abs(excess) > self.clip])
+        entropy, approx_kl, clip_fraction = jax.vmap(masked_mean, (0, None))(rows, mask)
+        loss = policy_loss + self.value_weight * value_loss - self.entropy_weight * entropy
         metrics = {
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,
-            "approx_kl": masked_mean(excess - log_ratio, mask),
-            "clip_fraction": masked_mean(jnp.abs(excess) > self.clip, mask),
+            "approx_kl": approx_kl,
+            "clip_fraction": clip_fraction,
         }
         share = device_share(mask, axis_name) if self.recompute_advantages else 1
         return jax.tree.map(lambda x: share * x, (loss, metrics))

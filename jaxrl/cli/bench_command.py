@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,18 @@ import jax
 from jaxrl.cli import DONE, flags
 from jaxrl.cli.report import print_table
 from jaxrl.cli.train_command import Task
-from jaxrl.runs.benchmark import checked_runs, measure
-from jaxrl.runs.config import known_settings, read_config, resolve
+from jaxrl.errors import BadInput
+from jaxrl.runs.benchmark import checked_runs, count, measure
+from jaxrl.runs.config import Config, Run, known_settings, read_config, resolve
+from jaxrl.runs.contest import hold_contest
 from jaxrl.runs.folder import write_json
+from jaxrl.runs.machine import devices_for, store_winner, tuning_for, with_winner, without_choices
 from jaxrl.runs.naming import agent_class
 from jaxrl.runs.plotting import new_figure, picture_format, save_figure
 from jaxrl.runs.summary import system
 from jaxrl.settings import Setting
+from jaxrl.tuning.choice import using
+from jaxrl.tuning.launches import absent_device
 
 _LISTS = {
     "num_envs": "Numbers of environments to try.",
@@ -43,40 +49,123 @@ class Bench(Task):
     """Draw speed against batch size in this picture."""
     profile: str | None = None
     """Write a JAX trace to this folder."""
+    compile_for: str | None = None
+    """h100: time nothing, but count what an update would launch there. It needs no GPU."""
+    tune: bool = False
+    """Time the ways of running the program, and keep the fastest for `jaxrl train`."""
 
 
 def main(arguments: Sequence[str]) -> int:
     agent, arguments = flags.split_agent("bench", arguments)
     groups = known_settings(agent_class(agent))
     del groups["agent"]["num_envs"]
-    groups["run"] = _OWN | {name: groups["run"][name] for name in ("seed", "devices")}
+    groups["run"] = _OWN | {name: groups["run"][name] for name in ("seed", "devices", "tuning")}
     options, given = flags.parse_with_settings(Bench, groups, f"bench {agent}", arguments)
+    asked = {*given, *(["plot"] if options.plot else []), *(["profile"] if options.profile else [])}
     own = {n: s.parse(given.pop(n)) if n in given else s.default for n, s in _OWN.items()}
+    _check_modes(options, asked)
     if options.plot:
         picture_format(Path(options.plot))
     jax.config.update("jax_enable_compilation_cache", False)  # it would hide the compile time
+    if options.compile_for:
+        jax.config.update("jax_platforms", "cpu")  # or the CUDA plugin would look for a driver
+    device = absent_device(options.compile_for) if options.compile_for else None
 
     file = read_config(options.config) if options.config else {}
     file.pop("sweep", None)
+    if options.tune or options.compile_for:  # what a stored run chose does not bind either
+        file = without_choices(file)
     common = {**given, "env_options": flags.env_options(options.env_option)}
     shapes = itertools.product(*([{name: n} for n in sorted(own[name])] or [{}] for name in _LISTS))
     configs = [
         resolve(agent, options.env, preset=options.preset, file=file, flags=common | envs | seeds)
         for envs, seeds in shapes
     ]
-    plans = [(checked_runs(config), config.run.devices) for config in configs]
-    how = {name: own[name] for name in ("steps", "repeats", "split")}
-    results = [measure(runs, devices, **how, profile=options.profile) for runs, devices in plans]
-
+    plans = [(config, checked_runs(config)) for config in configs]
     about = system()
-    print(f"{agent} on {configs[0].env}; {about['device']['kind']}, jax {jax.__version__}")
-    _print(results)
+    hardware = f"compiled for {options.compile_for}" if device else about["device"]["kind"]
+    print(f"{agent} on {configs[0].env}; {hardware}, jax {jax.__version__}", flush=True)
+    if device is not None:
+        results = [_count(config, runs, device) for config, runs in plans]
+        _print_counts(results)
+    elif options.tune:
+        results = [row for config in configs for row in _tune(config, own["steps"], own["repeats"])]
+    else:
+        how = {name: own[name] for name in ("steps", "repeats", "split")}
+        results = [_time(config, **how, profile=options.profile) for config in configs]
+        _print(results)
     if options.json:
         task = {"agent": agent, "env": configs[0].env, "settings": configs[0].values}
         write_json(Path(options.json), {**task, **about, "results": results})
     if options.plot:
         _draw(results, Path(options.plot))
     return DONE
+
+
+def _check_modes(options: Bench, asked: set[str]) -> None:
+    if options.tune and options.compile_for:
+        raise BadInput("--tune needs the device itself, so leave --compile-for out.")
+    mode, idle = "--tune", {"tuning", "split", "plot", "profile"} if options.tune else set()
+    if options.compile_for:
+        mode, idle = "--compile-for", {"devices", "steps", "repeats", "split", "plot", "profile"}
+    if unused := sorted(asked & idle):
+        raise BadInput(f"--{unused[0]} has no effect with {mode}. Leave it out.")
+
+
+def _time(config: Config, **how: Any) -> dict[str, Any]:
+    config = with_winner(config)
+    with using(tuning_for(config)):
+        runs = checked_runs(config)
+        return measure(runs, devices_for(config, runs, steps=math.inf), **how)
+
+
+def _count(config: Config, runs: list[Run], device: Any) -> dict[str, Any]:
+    with using(tuning_for(config, "gpu")):
+        return count(runs, device)
+
+
+def _tune(config: Config, steps: int | None, repeats: int) -> list[dict[str, Any]]:
+    field, winner = hold_contest(config, steps, repeats)
+    precision = config.values.get("precision", "")
+    print_table(
+        ["tuning", "devices", "precision", "steps/s", "error", ""],
+        (
+            [
+                each.settings["tuning"],
+                str(each.settings["devices"]),
+                each.settings.get("precision", precision),
+                f"{each.speed:,.0f}" if each.speeds else "-",
+                f"{each.error:.1e}",
+                "chosen" if each is winner else each.verdict,
+            ]
+            for each in field
+        ),
+    )
+    print("error: the distance of the first update from the plain form's, over its length")
+    print(f"`jaxrl train` will use the choice, which is in {store_winner(config, winner.settings)}")
+    return [
+        each.settings
+        | {"steps_per_second": each.speed, "error": each.error, "verdict": each.verdict}
+        | {"chosen": each is winner}
+        for each in field
+    ]
+
+
+def _print_counts(results: list[dict[str, Any]]) -> None:
+    rows = [
+        {
+            "envs x steps": f"{r['num_envs']} x {r['rollout_length']}",
+            "seeds": str(r["seeds"]),
+            "operations": f"{r['operations']:,}",
+            "host launches": f"{r['host_launches']:,}",
+            "compile": f"{r['compile_seconds']:.1f} s",
+            "program": f"{r['program_bytes'] / 2**20:,.1f} MiB",
+            "estimate": f"{r['estimated_bytes'] / 2**20:,.1f} MiB",
+        }
+        for r in results
+    ]
+    print_table(list(rows[0]), (list(row.values()) for row in rows))
+    print("These are counts for one update, and no timings.")
 
 
 def _print(results: list[dict[str, Any]]) -> None:
@@ -89,6 +178,7 @@ def _print(results: list[dict[str, Any]]) -> None:
             "range": f"{r['steps_per_second_min']:,.0f} to {r['steps_per_second_max']:,.0f}",
             "compile": f"{r['compile_seconds']:.1f} s",
             "program": f"{r['program_bytes'] / 2**20:,.1f} MiB",
+            "estimate": f"{r['estimated_bytes'] / 2**20:,.1f} MiB",
             "peak so far": f"{r['peak_memory_bytes'] / 2**20:,.0f} MiB",
             **{name: f"{share:.0%}" for name, share in r.get("split", {}).items()},
             "kernels": " / ".join(str(count or "-") for count in r["kernels"].values()),

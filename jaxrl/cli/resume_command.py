@@ -9,7 +9,9 @@ import tyro
 from jaxrl.cli import flags
 from jaxrl.cli.cluster import Cluster
 from jaxrl.cli.report import conclude
+from jaxrl.cli.startup import make_recorded_devices
 from jaxrl.runs import resume
+from jaxrl.runs.folder import Folder
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -25,6 +27,7 @@ class Resume(flags.Stored):
 
 def main(arguments: Sequence[str]) -> int:
     options = flags.parse(Resume, "resume", arguments)
+    make_recorded_devices(Folder(options.folder).config)
     options.cluster.join()
     steps: Any = options.steps  # text such as 1e6, which is parsed like any setting
     summary = resume(

@@ -8,15 +8,18 @@ from pathlib import Path
 import jax
 
 from jaxrl.envs.registry import names_code
+from jaxrl.runs.config import read_config
+from jaxrl.runs.machine import cache_folder
 from jaxrl.runs.naming import is_own_agent
-from jaxrl.training.compiler import usable_cores
+from jaxrl.tuning.devices import usable_cores
+
+_MOST_DEVICES = 1024
 
 
 def configure() -> None:
     """Turns the compilation cache on, and gives each core a CPU device."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     set_cpu_devices(usable_cores())
 
@@ -27,6 +30,14 @@ def set_cpu_devices(count: int) -> None:
     if not in_flags and "JAX_NUM_CPU_DEVICES" not in os.environ:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)
+
+
+def make_recorded_devices(config: str | Path | None) -> None:
+    """Makes as many CPU devices as a stored run chose, since they decide its minibatches."""
+    table = read_config(config) if config and os.path.isfile(config) else {}
+    devices = table.get("devices") if table.get("auto_devices") is True else None
+    if isinstance(devices, int) and usable_cores() < devices <= _MOST_DEVICES:
+        set_cpu_devices(devices)
 
 
 def find_local_code(agent: str | None = None, env: str | None = None) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from jaxrl.cli import flags
 from jaxrl.cli.cluster import Cluster
 from jaxrl.cli.report import conclude
-from jaxrl.cli.startup import find_local_code
+from jaxrl.cli.startup import find_local_code, make_recorded_devices
 from jaxrl.errors import BadInput
 from jaxrl.runs import run
 from jaxrl.runs.config import known_settings
@@ -29,6 +29,7 @@ class Task:
 
     def __post_init__(self) -> None:
         find_local_code(env=self.env)
+        make_recorded_devices(self.config)
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -1,5 +1,10 @@
 """Environments: adapters for other libraries, wrappers, and our own tasks."""
 
+import functools
+
 from jaxrl.envs.registry import make_env
+from jaxrl.importing import submodule
 
 __all__ = ["make_env"]
+
+__getattr__ = functools.partial(submodule, __name__)

@@ -6,6 +6,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxrl.settings import static, traced
+from jaxrl.tuning.weights import Elementwise
 from jaxrl.types import Agent
 
 __all__ = ["Learner"]
@@ -50,4 +51,5 @@ class Learner(Agent):
             "sgd": optax.identity(),
         }
         clip = optax.identity() if limit is None else optax.clip_by_global_norm(limit)
-        return optax.chain(clip, scaling[self.optimizer], optax.scale_by_learning_rate(rate))  # type: ignore[arg-type]
+        chain = optax.chain(clip, scaling[self.optimizer], optax.scale_by_learning_rate(rate))  # type: ignore[arg-type]
+        return Elementwise(*chain)

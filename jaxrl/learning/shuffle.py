@@ -4,6 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl.tuning import scans
+from jaxrl.tuning.choice import current
+
 _ROUNDS = 4
 
 
@@ -26,5 +29,6 @@ def permutations(key: Array, count: int, size: int) -> Array:
 
     multipliers, offsets, pivots = jax.random.bits(key, (3, rounds, count, 1), jnp.uint32)
     ordered = jnp.broadcast_to(jnp.arange(size, dtype=jnp.uint32), (count, size))
-    shuffled, _ = jax.lax.scan(mix, ordered, (multipliers | 1, offsets, pivots % size))
+    drawn = multipliers | 1, offsets, pivots % size
+    shuffled, _ = scans.scan(mix, ordered, drawn, rounds, rounds if current().log_depth else 1)
     return shuffled.astype(jnp.int32)

@@ -5,8 +5,8 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from jaxrl.losses import softmax
 from jaxrl.losses.masking import masked_mean, same_shape, selected, standardized, wide
+from jaxrl.tuning import softmax
 
 
 def policy_gradient_loss(

@@ -7,7 +7,7 @@ from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from jaxrl.losses.masking import masked_mean, same_shape, selected
-from jaxrl.losses.softmax import log_prob
+from jaxrl.tuning.softmax import log_prob
 
 
 def distillation_loss(

@@ -1,4 +1,4 @@
-"""Returns and advantages, each a reverse scan over time."""
+"""Returns and advantages, each a sum backwards over time."""
 
 import jax
 import jax.numpy as jnp
@@ -6,20 +6,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl.losses.masking import same_shape, wide
+from jaxrl.tuning.scans import running_sums
 
 
 def _sum_backwards(terms: Array, decay: ArrayLike, stop: Array) -> Array:
     """Solves y[t] = terms[t] + decay * y[t + 1], where `stop[t]` drops the second term."""
     if terms.ndim == 0:
         raise ValueError("The rewards have shape (), but time must be their first axis.")
-
-    def step(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        term, stops = row
-        total = (term + jnp.where(stops, 0, decay * later)).astype(terms.dtype)
-        return total, total
-
-    end = jnp.zeros_like(terms, shape=terms.shape[1:])
-    return jax.lax.stop_gradient(jax.lax.scan(step, end, (terms, stop), reverse=True)[1])
+    return jax.lax.stop_gradient(running_sums(terms, decay, stop, reverse=True))
 
 
 def _one_step(

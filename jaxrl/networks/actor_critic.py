@@ -1,12 +1,17 @@
 """The network of A2C and PPO: a policy and a value, on separate trunks or on one."""
 
+import math
 from typing import Any
 
 import flax.linen as nn
+import jax
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl.distributions import Distribution
+from jaxrl.networks.memory import Core
+from jaxrl.networks.torsos import Torso, torso_for
+from jaxrl.tuning import columns, towers
 
 
 class Tower(nn.Module):
@@ -19,8 +24,15 @@ class Tower(nn.Module):
     def __call__(
         self, memory: Any, obs: Any, first: Array, *to_head: Any
     ) -> tuple[Any, Array, Any]:
-        memory, features = self.core(memory, self.torso(obs), first)
+        memory, features = self.encode(memory, obs, first)
         return memory, features, self.head(features, *to_head)
+
+    def encode(self, memory: Any, obs: Any, first: Array) -> tuple[Any, Array]:
+        return self.core(memory, self.torso(obs), first)
+
+    def trunk_variables(self) -> dict[str, Any]:
+        params = self.variables["params"]
+        return {"params": {name: params[name] for name in params if name != "head"}}
 
 
 class ActorCriticNetwork(nn.Module):
@@ -38,12 +50,50 @@ class ActorCriticNetwork(nn.Module):
         initial_std: ArrayLike,
     ) -> tuple[tuple[Any, Any], Distribution, Array]:
         """Unrolls over [T, ...] rows. Without memory the leading axes are all alike."""
-        policy_memory, value_memory = memory
-        policy_memory, features, policy = self.policy(
-            policy_memory, obs, first, action_mask, initial_std
+        widths, recurrent = self._dense_widths(), bool(jax.tree.leaves(memory))
+        with columns.if_small(None if recurrent else widths):
+            rows = sum(x.size for x in jax.tree.leaves(obs)) // widths[0] if widths else 0
+            if widths and self._has_twins() and towers.pairs(rows, widths[0], recurrent):
+                return self._paired(memory, obs, first, action_mask, initial_std)
+            policy_memory, value_memory = memory
+            policy_memory, features, policy = self.policy(
+                policy_memory, obs, first, action_mask, initial_std
+            )
+            if isinstance(self.value, Tower):
+                value_memory, _, values = self.value(value_memory, obs, first)
+            else:
+                values = self.value(features)
+            return (policy_memory, value_memory), policy, values
+
+    @nn.nowrap
+    def _paired(self, memory: tuple[Any, Any], obs: Any, first: Array, *to_head: Any) -> Any:
+        critic: Any = self.value
+        tower = self.policy.unbind()[0]
+        (policy_memory, features), (value_memory, value_features) = towers.paired(
+            lambda each: tower.apply(*each, obs, first, method=Tower.encode),
+            (self.policy.trunk_variables(), memory[0]),
+            (critic.trunk_variables(), memory[1]),
         )
-        if isinstance(self.value, Tower):
-            value_memory, _, values = self.value(value_memory, obs, first)
-        else:
-            values = self.value(features)
-        return (policy_memory, value_memory), policy, values
+        policy = self.policy.head(features, *to_head)
+        return (policy_memory, value_memory), policy, critic.head(value_features)
+
+    @nn.nowrap
+    def _dense_widths(self) -> tuple[int, ...] | None:
+        """The inputs and layers of the policy's torso, if it is our own and has no convolution."""
+        torso = self.policy.torso
+        if type(torso) is not Torso or self.is_initializing():
+            return None
+        spaces = jax.tree.leaves(torso.spaces)
+        if any(torso_for(space, torso.kind) != "mlp" for space in spaces):
+            return None
+        return max(1, sum(math.prod(space.shape) for space in spaces)), *torso.hidden_sizes
+
+    @nn.nowrap
+    def _has_twins(self) -> bool:
+        if not isinstance(self.value, Tower) or type(self.policy.core) is not Core:
+            return False
+        policy, value = (
+            [part.clone(name=None) for part in (tower.torso, tower.core)]
+            for tower in (self.policy, self.value)
+        )
+        return policy == value

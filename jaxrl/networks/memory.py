@@ -10,6 +10,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxrl.networks.layers import Dense, orthogonal
+from jaxrl.tuning import scans
+from jaxrl.tuning.choice import current
 
 MemoryKind = Literal["none", "gru", "lstm"]
 
@@ -34,7 +36,7 @@ def unroll(
     def cleared_step(memory: Any, row: tuple[Any, Array]) -> tuple[Any, Any]:
         return step(clear(memory, row[1]), row[0])
 
-    return jax.lax.scan(cleared_step, memory, (inputs, first), unroll=len(first) == 1)
+    return scans.scan(cleared_step, memory, (inputs, first), len(first), current().memory_unroll)
 
 
 def lstm_update(gates: Array, cell: Array, forget_bias: float = 1.0) -> tuple[Array, Array]:

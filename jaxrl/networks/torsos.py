@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxrl.errors import BadInput
 from jaxrl.networks.layers import ACTIVATIONS, Activation, Conv, Dense
 from jaxrl.spaces import Box, Discrete, MultiDiscrete, Space
+from jaxrl.tuning.columns import activate
 
 __all__ = ["Torso"]
 
@@ -89,7 +90,7 @@ class Torso(nn.Module):
             features.append(x.reshape(*leading, math.prod(x.shape[len(leading) :])))
         x = jnp.concatenate(features, -1)
         for size in self.hidden_sizes:
-            x = ACTIVATIONS[self.activation](Dense(size, dtype=self.dtype)(x))
+            x = activate(ACTIVATIONS[self.activation], Dense(size, dtype=self.dtype)(x))
         return x
 
 

@@ -1,6 +1,8 @@
 """Times the program that `jaxrl train` runs."""
 
 import contextlib
+import dataclasses
+import math
 import statistics
 import time
 from typing import Any
@@ -12,14 +14,18 @@ from jax import Array
 
 from jaxrl import spaces
 from jaxrl.learning.wrapper import AgentWrapper
-from jaxrl.runs.config import Config
-from jaxrl.runs.plan import Run, check_wave, list_runs
+from jaxrl.runs.config import Config, Run
+from jaxrl.runs.machine import devices_for
+from jaxrl.runs.plan import check_wave, list_runs
 from jaxrl.runs.standing import Standing
 from jaxrl.training.checks import check_fits
-from jaxrl.training.kernels import count_kernels
 from jaxrl.training.program import Program
 from jaxrl.training.trainer import iterations_for
-from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep
+from jaxrl.tuning.compiler import compiler_options
+from jaxrl.tuning.kernels import count_kernels
+from jaxrl.tuning.launches import count_launches, program_bytes
+from jaxrl.tuning.memory import separate_memories
+from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, TrainState
 
 _TRIAL_SECONDS = 1.0
 
@@ -51,22 +57,26 @@ class Trials:
     """A compiled program, ready to be timed again and again."""
 
     def __init__(self, runs: list[Run], devices: int | None, wrapper: Any = lambda x: x) -> None:
-        agents, envs = [wrapper(run.agent) for run in runs], [run.env for run in runs]
         began = time.perf_counter()
-        self.program = Program(agents, envs, [run.seed for run in runs], devices)
-        self.standing = Standing.at_start(self.program.init())
-        self.totals = self.standing.device_totals(self.program.metric_names(self.standing.latest))
-        self.placed = self.program.place(self.standing.latest)
+        self.program = _program(runs, devices, wrapper)
+        self.program.start_compiling()
+        self.start = self.program.init()
+        names = self.program.metric_names(self.start)
+        self.totals = Standing.at_start(self.start).device_totals(names)
+        self.placed = self.program.place(self.start)
         self.program.compile(self.placed, self.totals)
         self.compile_seconds = time.perf_counter() - began
 
     def run(self, iterations: int) -> tuple[int, float]:
         """Trains on, and returns the valid steps and the seconds."""
-        before, began = sum(self.standing.env_steps), time.perf_counter()
+        before, began = self.program.env_steps(self.placed), time.perf_counter()
         span = (0, iterations, 2 * iterations)
         self.placed, _ = self.program.run(self.placed, self.totals, span)
-        self.standing.latest = self.program.fetch(self.placed)
-        return sum(self.standing.env_steps) - before, time.perf_counter() - began
+        steps = self.program.env_steps(self.placed) - before
+        return int(steps.sum()), time.perf_counter() - began
+
+    def state(self) -> TrainState:
+        return self.program.fetch(self.placed)
 
     def calibrate(self) -> int:
         """How many iterations take about a second."""
@@ -81,9 +91,23 @@ def checked_runs(config: Config) -> list[Run]:
     runs = list_runs(config)
     runs = runs[:1] if runs[0].env.on_host else runs
     check_wave(config, runs)
-    program = Program([runs[0].agent], [runs[0].env], [0], 1)
-    check_fits(program.footprint() * len(runs) // (config.run.devices or 1), *runs[0][3:])
+    program = _program(runs, devices_for(config, runs, steps=math.inf))
+    check_fits(
+        _estimate(program) * program.devices // separate_memories(program.devices), *runs[0][3:]
+    )
     return runs
+
+
+def count(runs: list[Run], device: Any) -> dict[str, Any]:
+    """What one update of these runs would launch on a device that need not be there."""
+    program = _program(runs, 1)
+    program.donates = False  # as it would not on a device with room
+    placed = program.place(program.init())
+    state = program.fetch(placed)
+    totals = Standing.at_start(state).device_totals(program.metric_names(state))
+    arguments = placed, *program.arguments(totals, (0, 1, 1))
+    counts = count_launches(program.chunk(), arguments, device, compiler_options())
+    return _shape(runs, program) | dataclasses.asdict(counts)
 
 
 def measure(
@@ -103,19 +127,13 @@ def measure(
     trials = [whole.run(iterations) for _ in range(repeats)]
     speeds = [valid / seconds for valid, seconds in trials]
     compiled, device = whole.program.compiled, jax.local_devices()[0].memory_stats()
-    buffers = compiled.memory_analysis()
-    length, count = agent.batch_shape(env.spec)
-    figures = {
-        "num_envs": count,
-        "rollout_length": length,
-        "seeds": len(runs),
-        "devices": whole.program.devices,
+    figures = _shape(runs, whole.program) | {
         "iterations": iterations,
         "steps_per_second": statistics.median(speeds),
         "steps_per_second_min": min(speeds),
         "steps_per_second_max": max(speeds),
         "compile_seconds": whole.compile_seconds,
-        "program_bytes": buffers.argument_size_in_bytes + buffers.temp_size_in_bytes,
+        "program_bytes": program_bytes(compiled),
         "peak_memory_bytes": device["peak_bytes_in_use"] if device else _peak_resident_bytes(),
         "kernels": count_kernels(compiled.as_text()),
     }
@@ -133,6 +151,26 @@ def measure(
             "learning": 1 - acting,
         }
     return figures
+
+
+def _program(runs: list[Run], devices: int | None, wrapper: Any = lambda x: x) -> Program:
+    agents, envs = [wrapper(run.agent) for run in runs], [run.env for run in runs]
+    return Program(agents, envs, [run.seed for run in runs], devices)
+
+
+def _estimate(program: Program) -> int:
+    return program.footprint() * program.runs_on_a_device
+
+
+def _shape(runs: list[Run], program: Program) -> dict[str, Any]:
+    length, count = runs[0].agent.batch_shape(runs[0].env.spec)
+    return {
+        "num_envs": count,
+        "rollout_length": length,
+        "seeds": len(runs),
+        "devices": program.devices,
+        "estimated_bytes": _estimate(program),
+    }
 
 
 def _peak_resident_bytes() -> int:

@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+import warnings
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 
 from jaxrl.errors import BadInput
 from jaxrl.runs.folder import write_whole
+from jaxrl.tuning.weights import split_like
 from jaxrl.types import PyTree
 
 KEPT = 2  # the newest, and one to fall back on
@@ -31,7 +33,7 @@ class Saved(NamedTuple):
             shape = (runs, *wanted.shape)
             if 0 in shape:
                 return np.zeros(shape, wanted.dtype)
-            if (found := self.arrays.get(name)) is None or found.shape != shape:
+            if (found := arrays.get(name)) is None or found.shape != shape:
                 has = "lacks it" if found is None else f"has {found.shape}"
                 raise BadInput(
                     f"The settings need {name} with shape {shape}, but the checkpoint {has}. "
@@ -39,8 +41,35 @@ class Saved(NamedTuple):
                 )
             return found
 
-        leaves = [lookup(name, x) for name, x in named_arrays({prefix: template}).items()]
+        shapes = named_arrays({prefix: template})
+        arrays = _with_moments_split(self.arrays, shapes, runs)
+        leaves = [lookup(name, x) for name, x in shapes.items()]
         return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
+
+def _with_moments_split(
+    arrays: dict[str, np.ndarray], shapes: dict[str, Any], runs: int
+) -> dict[str, np.ndarray]:
+    """jaxrl 0.1 stored the moments of every optimiser as flat vectors, a user's own too.
+
+    Each is cut into the tree that it stood for. An optimiser that keeps something else for a tree
+    than for a vector, as Muon does, starts again from zeros.
+    """
+    missing = {name: x for name, x in shapes.items() if name not in arrays}
+    split, restarted = {}, set()
+    for name, vector in arrays.items():
+        parts = {part: x for part, x in missing.items() if part.startswith(f"{name}.")}
+        if parts and ".optimizer_state." in name:
+            if vector.shape == (runs, sum(x.size for x in parts.values())):
+                split |= dict(zip(parts, split_like(vector, list(parts.values())), strict=True))
+            else:
+                restarted.add(name.partition(".optimizer_state.")[0] + ".optimizer_state.")
+    for owner in restarted:
+        message = f"The stored {owner[:-1]} does not suit its optimiser, which starts again."
+        warnings.warn(message, stacklevel=2)
+        own = {name: x for name, x in missing.items() if name.startswith(owner)}
+        split |= {name: np.zeros((runs, *x.shape), x.dtype) for name, x in own.items()}
+    return arrays | split
 
 
 def named_arrays(tree: PyTree) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import dataclasses
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomli_w
 
@@ -16,6 +16,7 @@ from jaxrl.errors import BadInput
 from jaxrl.runs import naming
 from jaxrl.runs.naming import AgentSource, is_own_agent
 from jaxrl.settings import Setting, Settings, parse_values, settings_of, static
+from jaxrl.tuning.choice import TuningName
 from jaxrl.types import Agent, Env
 
 FORMAT = 1
@@ -35,7 +36,13 @@ class RunSettings(Settings):
     seed: int = static(0, "The first seed.", low=0, below=2**31)
     seeds: int = static(1, "How many seeds to train, in one program.", low=1, high=100_000)
     devices: int | None = static(
-        None, "Devices to use; none takes one, or a CPU's cores for several runs.", low=1
+        None, "Devices to use; none takes one, or as many of a CPU's cores as are faster.", low=1
+    )
+    auto_devices: bool = static(
+        False, "Use fewer devices where they are missing or do not divide the batch."
+    )
+    tuning: TuningName | None = static(
+        None, "The speed tricks; plain takes no trick, and none what `jaxrl bench --tune` found."
     )
     wave_size: int | None = static(
         None, "The most runs in one program; none takes as many as fit.", low=1
@@ -54,6 +61,16 @@ class RunSettings(Settings):
     tensorboard: bool = static(True, "Write TensorBoard event files.")
 
 
+class Run(NamedTuple):
+    """One seed with one combination of the swept values."""
+
+    number: int
+    seed: int
+    overrides: dict[str, Any]
+    agent: Agent
+    env: Env
+
+
 @dataclasses.dataclass(frozen=True)
 class Config:
     """Everything that decides a run. `overrides` below are one run's values from the sweep."""
@@ -65,14 +82,22 @@ class Config:
     sweep: dict[str, list[Any]]
     prototype: Agent  # the unwrapped agent that `values` are applied to
     env_source: Any  # what `make_env` is given
+    given: frozenset[str]  # the settings that the user chose, and not a default or a tuned preset
+    flagged: frozenset[str]  # those of them that come from flags
 
     @property
     def run(self) -> RunSettings:
         return RunSettings(**_pick(self.values, RunSettings))
 
     def updated(self, **values: Any) -> "Config":
-        parsed = parse_values(settings_of(RunSettings), values)
-        return dataclasses.replace(self, values=self.values | parsed)
+        return self.with_values(parse_values(settings_of(RunSettings), values))
+
+    def with_values(self, parsed: Mapping[str, Any]) -> "Config":
+        return dataclasses.replace(self, values={**self.values, **parsed})
+
+    def program_settings(self) -> dict[str, Any]:
+        """The values that belong to the agent, the environment or their wrappers."""
+        return {k: v for k, v in self.values.items() if k not in settings_of(RunSettings)}
 
     def make_agent(self, overrides: Mapping[str, Any]) -> Agent:
         values = {**self.values, **overrides}
@@ -153,12 +178,15 @@ def resolve(
     if given:
         layers = [given, *layers[len(presets.layers(name, aliases(env_name), None)) :]]
     tables: dict[str, dict[str, Any]] = {table: {} for table in _TABLES}
+    chosen: list[frozenset[str]] = []
     for layer in (*layers, file, flags):
         layer = {_table_name(key): value for key, value in layer.items()}
         options, sweep = (_table(layer, table) for table in _TABLES)
         wrapping = {name: options.pop(name) for name in settings_of(Wrapping) if name in options}
         parsed = parse_values(known, wrapping) | parse_values(known, layer)
-        values |= parsed
+        # A number of devices is meant strictly, unless its own layer says otherwise.
+        values |= ({"auto_devices": False} if "devices" in parsed else {}) | parsed
+        chosen.append(frozenset([*parsed, *(key.replace("-", "_") for key in sweep)]))
         tables["env_options"] |= options
         # A single value in a later layer ends an earlier layer's sweep of that setting.
         tables["sweep"] = {k: v for k, v in tables["sweep"].items() if k not in parsed}
@@ -166,7 +194,9 @@ def resolve(
     for key, switch in _unused(values, tables["sweep"]).items():
         if key in tables["sweep"] or key in flags:
             raise BadInput(f"{key} has no effect without {switch}. Turn that on too.")
-    return Config(name, env_name, values, tables["env_options"], tables["sweep"], prototype, env)
+    own = frozenset(given).union(*chosen[-3 if preset else -2 :])
+    options, sweep = (tables[table] for table in _TABLES)
+    return Config(name, env_name, values, options, sweep, prototype, env, own, chosen[-1])
 
 
 def read_config(path: str | Path) -> dict[str, Any]:

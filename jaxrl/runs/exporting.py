@@ -15,6 +15,7 @@ from jaxrl.envs.foreign import from_zero
 from jaxrl.runs.folder import write_whole
 from jaxrl.training import keys
 from jaxrl.training.program import select
+from jaxrl.tuning import plain
 from jaxrl.types import Agent, PyTree, Spec, TimeStep, TrainState
 
 
@@ -56,13 +57,14 @@ def export(
         others["alive"] = shape(rows, bool)
     if labels := _labels_read(agent, state):
         others["labels"] = jax.tree.map(lambda x: shape((*batch, *x.shape), x.dtype), labels)
-    exported = jax.export.export(jax.jit(policy), platforms=("cpu", "cuda", "tpu"))(
-        jax.tree.map(lambda space: shape((*rows, *space.shape), space.dtype), spec.obs),
-        shape((*batch, empty.size), jnp.float32),
-        shape(batch, bool),
-        shape((), jnp.uint32),
-        **others,
-    )
+    with plain():  # the tricks are for this machine's hardware, and the file is for any
+        exported = jax.export.export(jax.jit(policy), platforms=("cpu", "cuda", "tpu"))(
+            jax.tree.map(lambda space: shape((*rows, *space.shape), space.dtype), spec.obs),
+            shape((*batch, empty.size), jnp.float32),
+            shape(batch, bool),
+            shape((), jnp.uint32),
+            **others,
+        )
     write_whole(Path(out), bytes(exported.serialize()))
     return exported
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 
 from jaxrl.errors import BadInput
 from jaxrl.runs.checkpoints import Checkpoints
-from jaxrl.runs.config import Config
+from jaxrl.runs.config import Config, Run
 from jaxrl.runs.folder import Folder
 from jaxrl.runs.naming import AgentSource
-from jaxrl.runs.plan import Run, list_runs, stage_programs
+from jaxrl.runs.plan import list_runs, stage_programs
 from jaxrl.runs.standing import Standing
 from jaxrl.training.program import select
 from jaxrl.training.trainer import start_actors

@@ -3,27 +3,22 @@
 import itertools
 import json
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 from jaxrl.errors import BadInput
-from jaxrl.runs.config import Config
-from jaxrl.training.checks import check, device_memory
+from jaxrl.runs.config import Config, Run
+from jaxrl.runs.machine import devices_for
+from jaxrl.training.checks import check
 from jaxrl.training.evaluation import check_playable
-from jaxrl.training.program import Program, choose_devices
+from jaxrl.training.program import Program
 from jaxrl.training.trainer import iterations_for
-from jaxrl.types import Agent, AgentState, Env, Stage
+from jaxrl.tuning.devices import choose_devices
+from jaxrl.tuning.memory import device_memory, separate_memories
+from jaxrl.types import AgentState, Env, Stage
 
 MAX_RUNS = 100_000
-
-
-class Run(NamedTuple):
-    number: int
-    seed: int
-    overrides: dict[str, Any]
-    agent: Agent
-    env: Env
 
 
 def list_runs(config: Config) -> list[Run]:
@@ -64,10 +59,13 @@ def make_waves(config: Config, runs: list[Run]) -> list[list[int]]:
     waves = []
     for group in groups.values():
         size = 1 if group[0].env.on_host else settings.wave_size or len(group)
-        programs = stage_programs(group[:size], settings.steps, settings.devices)
+        check_wave(config, group[:size], evaluated=False)
+        programs = stage_programs(group[:size], settings.steps, devices_for(config, group[:size]))
         needed = max(program.footprint() for _, program in programs)
-        # A CPU's devices share one memory; an accelerator's each have their own.
-        memories = 1 if jax.default_backend() == "cpu" else programs[0][1].devices
+        first = programs[0][1]
+        # Split over devices, a run takes its footprint on each of them.
+        needed *= first.devices if first.splits_envs else 1
+        memories = separate_memories(first.devices)
         size = min(size, max(1, device_memory() * memories // (2 * needed + 1)))
         waves += [group[start : start + size] for start in range(0, len(group), size)]
     for wave in waves:
@@ -75,12 +73,13 @@ def make_waves(config: Config, runs: list[Run]) -> list[list[int]]:
     return [[run.number for run in wave] for wave in waves]
 
 
-def check_wave(config: Config, runs: list[Run]) -> None:
+def check_wave(config: Config, runs: list[Run], evaluated: bool = True) -> None:
     """Raises `BadInput` unless every stage suits the devices and can be evaluated."""
     settings, env = config.run, runs[0].env
-    devices, splits_envs = choose_devices(settings.devices, len(runs), env.on_host)
+    devices, splits_envs = choose_devices(devices_for(config, runs), len(runs), env.on_host)
     for stage in runs[0].agent.stages(settings.steps):
         check(stage.agent, env, devices if splits_envs else 1)
         iterations_for(stage.agent, env, stage.steps)
-    episodes = settings.eval_episodes or env.eval_episodes
-    check_playable(runs[0].agent, AgentState(env.spec, None), env, episodes * len(runs))
+    if evaluated:
+        episodes = settings.eval_episodes or env.eval_episodes
+        check_playable(runs[0].agent, AgentState(env.spec, None), env, episodes * len(runs))

@@ -6,12 +6,11 @@ import jax.numpy as jnp
 from jaxrl.envs.registry import names_code
 from jaxrl.errors import BadInput
 from jaxrl.learning.wrapper import AgentWrapper
-from jaxrl.runs.config import Config
+from jaxrl.runs.config import Config, Run
 from jaxrl.runs.display import warn
 from jaxrl.runs.folder import Folder
 from jaxrl.runs.loading import trained_runs
 from jaxrl.runs.naming import is_own_agent
-from jaxrl.runs.plan import Run
 from jaxrl.training.trainer import handed_over, initial_state
 from jaxrl.types import Counter, TrainState
 

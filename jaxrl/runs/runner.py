@@ -9,17 +9,24 @@ import jax
 
 from jaxrl.envs.registry import names_code
 from jaxrl.errors import BadInput
-from jaxrl.runs.config import Config, read_config, resolve
-from jaxrl.runs.display import Display, warn
+from jaxrl.runs.config import Config, Run, read_config, resolve
+from jaxrl.runs.display import Display
 from jaxrl.runs.folder import Folder, write_json, write_whole
 from jaxrl.runs.logs import Callback, Logs
+from jaxrl.runs.machine import (
+    tuning_for,
+    warn_of_missing_devices,
+    with_choices_recorded,
+    with_winner,
+)
 from jaxrl.runs.naming import AgentSource
-from jaxrl.runs.plan import Run, check_wave, list_runs, make_waves
+from jaxrl.runs.plan import check_wave, list_runs, make_waves
 from jaxrl.runs.plotting import draw_own_curve
 from jaxrl.runs.reuse import reused_state
 from jaxrl.runs.stopping import largest, stop_requests
 from jaxrl.runs.summary import add_timings, add_wave, new_summary
 from jaxrl.runs.wave import Session, Wave
+from jaxrl.tuning.choice import using
 
 _LOG_ROWS = 100
 
@@ -49,14 +56,17 @@ def run(
     folder = Folder(out)
     folder.check_unused()
     file = None if config is None else read_config(os.fspath(config))
-    resolved = resolve(agent, env, preset=preset, file=file, flags=settings)
+    resolved = with_winner(resolve(agent, env, preset=preset, file=file, flags=settings))
     if resolved.run.log_every is None:
         resolved = resolved.updated(log_every=-(-resolved.run.steps // _LOG_ROWS))
     runs = list_runs(resolved)
-    waves = make_waves(resolved, runs)
-    if resolved.run.reuse is not None:
-        reused_state(resolved, runs)  # refuses an unsuitable run before the folder is made
-    return _execute(resolved, runs, waves, folder, Display(quiet), callback, is_new=True)
+    warn_of_missing_devices(resolved)
+    with using(tuning_for(resolved)):
+        waves = make_waves(resolved, runs)
+        if resolved.run.reuse is not None:
+            reused_state(resolved, runs)  # refuses an unsuitable run before the folder is made
+        resolved = with_choices_recorded(resolved, [[runs[n] for n in wave] for wave in waves])
+        return _execute(resolved, runs, waves, folder, Display(quiet), callback, is_new=True)
 
 
 def resume(
@@ -83,16 +93,19 @@ def resume(
         config = dataclasses.replace(config, agent=stored.get("agent", config.agent))
     if steps is not None:
         config = config.updated(steps=steps)
-    if devices is not None:
-        config = config.updated(devices=devices)
-    elif (used := config.run.devices or 1) > jax.device_count():
-        warn(f"The run used {used} devices, but there are fewer here. Going on without them.")
-        config = config.updated(devices=None)
     runs = list_runs(config)
-    waves = paths.read_waves(len(runs)) or make_waves(config, runs)
-    for wave in waves:
-        check_wave(config, [runs[number] for number in wave])
-    return _execute(config, runs, waves, paths, display, callback, is_new=False)
+    if devices is not None:
+        config = config.updated(devices=devices, auto_devices=False)
+    elif config.run.devices is None:  # with no choice on record, no run was split
+        config = config.updated(devices=min(len(runs), jax.device_count()), auto_devices=True)
+    elif config.run.devices > jax.device_count():
+        config = config.updated(auto_devices=True)
+    warn_of_missing_devices(config)
+    with using(tuning_for(config)):
+        waves = paths.read_waves(len(runs)) or make_waves(config, runs)
+        for wave in waves:
+            check_wave(config, [runs[number] for number in wave])
+        return _execute(config, runs, waves, paths, display, callback, is_new=False)
 
 
 def _on_the_same_env(config: Config, stored: Any, given: Any) -> Config:

@@ -70,13 +70,13 @@ class Standing:
             means = {name: sums / weights for name, (sums, weights) in totals.items()}
         return {**means, "episodes": totals["episodes"][0].astype(np.int64)}
 
-    def offer_best(self, scores: np.ndarray) -> None:
-        """Keeps the latest state of each run whose score is its best so far."""
+    def enter_scores(self, scores: np.ndarray) -> np.ndarray:
+        """Records the scores that are their run's best so far, and tells which those are."""
         records = np.array([-np.inf if score is None else score for score in self.best_scores])
         better = self.healthy & (scores >= records)
-        self.best = where(better | np.isinf(records), self.latest, self.best)
         for run in np.flatnonzero(better):
             self.best_scores[run] = float(scores[run])
+        return better
 
 
 def where(chosen: np.ndarray, these: PyTree, others: PyTree) -> PyTree:

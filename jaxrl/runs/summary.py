@@ -11,9 +11,8 @@ from typing import Any
 import jax
 
 from jaxrl import __version__
-from jaxrl.runs.config import FORMAT, Config
+from jaxrl.runs.config import FORMAT, Config, Run
 from jaxrl.runs.folder import Folder
-from jaxrl.runs.plan import Run
 from jaxrl.runs.wave import Wave
 from jaxrl.training.evaluation import outcome
 from jaxrl.training.program import select

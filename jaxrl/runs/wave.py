@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import math
 import threading
 import time
 from typing import Any
@@ -10,17 +11,19 @@ import numpy as np
 
 from jaxrl.errors import BadInput
 from jaxrl.runs.checkpoints import Checkpoints, named_arrays
-from jaxrl.runs.config import Config
+from jaxrl.runs.config import Config, Run
 from jaxrl.runs.display import Display, warn, warn_if_cut
 from jaxrl.runs.folder import Folder, write_whole
 from jaxrl.runs.logs import Logs
-from jaxrl.runs.plan import Run, stage_programs
+from jaxrl.runs.machine import devices_for
+from jaxrl.runs.plan import stage_programs
+from jaxrl.runs.resident import Resident
 from jaxrl.runs.reuse import reused_state
-from jaxrl.runs.standing import Standing, where
+from jaxrl.runs.standing import Standing
 from jaxrl.runs.stopping import abandonable, largest
 from jaxrl.training.chunk import Totals
 from jaxrl.training.loop import FAULTS
-from jaxrl.training.program import Program, select, stack
+from jaxrl.training.program import Program, Span, select, stack
 from jaxrl.training.trainer import iterations_for
 from jaxrl.types import Stage, TrainState
 
@@ -46,7 +49,7 @@ class Wave:
     def __init__(self, session: Session, number: int, runs: list[Run], title: str) -> None:
         self.session, self.runs, self.title = session, runs, title
         self.settings = session.config.run
-        self.stages = stage_programs(runs, self.settings.steps, self.settings.devices)
+        self.stages = stage_programs(runs, self.settings.steps, devices_for(session.config, runs))
         self.iterations = [iterations_for(s.agent, runs[0].env, s.steps) for s, _ in self.stages]
         self.checkpoints = Checkpoints(session.folder.checkpoints, number)
         self.episodes = self.settings.eval_episodes or runs[0].env.eval_episodes
@@ -68,7 +71,6 @@ class Wave:
             if index == standing.stage:
                 reached_end = self._train_stage(stage, program)
                 program.close()
-                self._save()
                 if not reached_end or not standing.healthy.any():
                     return reached_end
         return True
@@ -81,10 +83,10 @@ class Wave:
             return {"eval": self.evaluate(False), "eval_greedy": self.evaluate(True)}
         return {}
 
-    def evaluate(self, greedy: bool) -> dict[str, np.ndarray]:
-        """Each run's means over fresh episodes."""
+    def evaluate(self, greedy: bool, state: TrainState | None = None) -> dict[str, np.ndarray]:
+        """Each run's means over fresh episodes, by default from its latest saved state."""
         program = self.stages[self.standing.stage][1]
-        scores = program.evaluate(self.standing.latest, self.episodes, greedy)
+        scores = program.evaluate(state or self.standing.latest, self.episodes, greedy)
         warn_if_cut(scores["length"][self.standing.healthy])
         return {name: values.mean(1) for name, values in scores.items()}
 
@@ -101,6 +103,7 @@ class Wave:
             standing = Standing.at_start(program.init(index, stage, previous))
             standing.stage = index
         elif found is None:
+            programs[0].start_compiling()
             standing = Standing.at_start(programs[0].init())
         else:
             standing = Standing.from_saved(found[1], programs)
@@ -131,57 +134,48 @@ class Wave:
         steps = self.settings.log_every, self.settings.eval_every, self.settings.checkpoint_every
         log, evaluation, checkpoint = (n and iterations_for(stage.agent, env, n) for n in steps)
         self.session.display.begin(self.title + (f" {stage.name}" if len(self.stages) > 1 else ""))
-        names, placed = program.metric_names(standing.latest), program.place(standing.latest)
-        program.compile(placed, standing.device_totals(names))
+        names, resident = program.metric_names(standing.latest), Resident(program, standing)
+        if self.settings.eval_every and self.session.logs is not None:
+            program.evaluator(standing.latest, self.episodes, False)  # beside the chunk's compiling
+        program.compile(resident.placed, standing.device_totals(names))
         standing.compile_seconds += program.compile_seconds
-        pace, seconds, logged_steps = 1, 0.0, sum(standing.env_steps)
+        pace, seconds, logged_steps, stop = 1, 0.0, resident.env_steps.sum(), 0
 
         while standing.iteration < total and standing.healthy.any():
-            stop, slowest = largest(self.session.stop.is_set(), -pace)
+            save_due = not checkpoint and time.monotonic() > self.save_due
+            stop, slowest, saves = largest(self.session.stop.is_set(), -pace, save_due)
             if stop:
-                return False
+                break
             start = standing.iteration
             marks = [(start // n + 1) * n for n in (log, evaluation, checkpoint) if n]
             end = min(total, start - slowest, *marks)
-            began, steps_before = time.perf_counter(), sum(standing.env_steps)
-            placed = self._run_chunk(program, placed, names, (start, end, total))
-            elapsed = time.perf_counter() - began
+            began, steps_before = time.perf_counter(), resident.env_steps.sum()
+            self._run_chunk(resident, names, (start, end, total))
+            elapsed, steps_now = time.perf_counter() - began, resident.env_steps.sum()
             standing.train_seconds, seconds = standing.train_seconds + elapsed, seconds + elapsed
             pace = max(1, int(CHUNK_SECONDS * (end - start) / elapsed))
 
             evaluates = _reached(end, evaluation)
             if evaluates or _reached(end, log) or end == total:
-                self._log((sum(standing.env_steps) - logged_steps) / seconds, evaluates)
-                seconds, logged_steps = 0.0, sum(standing.env_steps)
-            if _reached(end, checkpoint) or (not checkpoint and time.monotonic() > self.save_due):
-                self._save()
-            speed = (sum(standing.env_steps) - steps_before) / elapsed
+                self._log(resident, float(steps_now - logged_steps) / seconds, evaluates)
+                seconds, logged_steps = 0.0, steps_now
+            if saves or _reached(end, checkpoint):
+                self._save(resident)
+            speed = (steps_now - steps_before) / elapsed
             left = (total - end) * elapsed / (end - start)
             self.session.display.advance(end / total, self.mean_return, speed, left)
-        return True
+        self._save(resident)
+        return not stop
 
-    def _run_chunk(
-        self, program: Program, placed: TrainState, names: list[str], span: tuple[int, int, int]
-    ) -> TrainState:
+    def _run_chunk(self, resident: Resident, names: list[str], span: Span) -> None:
         standing = self.standing
         before = standing.device_totals(names)
-        placed, totals = program.run(placed, before, span)
-        state, healthy = program.fetch(placed), standing.healthy
-        for update in np.unique(totals.fault_update[healthy & (totals.fault > 0)]).tolist():
-            failed = healthy & (totals.fault > 0) & (totals.fault_update == update)
-            iteration = span[0] + update - standing.update
-            if not program.on_host:
-                again = program.run(
-                    program.place(standing.latest), before, (span[0], iteration, span[2])
-                )
-                state = where(failed, program.fetch(again[0]), state)
-            for run in np.flatnonzero(failed).tolist():
-                self._report_fault(program, run, select(state, run), totals, iteration / span[2])
-        standing.latest = where(healthy, state, standing.latest)
+        totals = resident.run(before, span)
+        for run, good, progress in resident.rewind(before, totals, span):
+            self._report_fault(resident.program, run, select(good, run), totals, progress)
         standing.keep_totals(names, totals)
         standing.update += span[1] - span[0]
         standing.iteration = span[1]
-        return placed
 
     def _report_fault(
         self, program: Program, run: int, good: TrainState, totals: Totals, progress: float
@@ -199,35 +193,41 @@ class Wave:
         np.savez_compressed(data, **named_arrays(program.window(run, good, progress)))
         write_whole(path, data.getvalue())
 
-    def _log(self, steps_per_second: float, evaluates: bool) -> None:
-        standing = self.standing
+    def _log(self, resident: Resident, steps_per_second: float, evaluates: bool) -> None:
+        """All processes take part in fetching a state, but only the first has the scores."""
+        standing, logs = self.standing, self.session.logs
         means = standing.take_means()
-        if self.session.logs is None:
-            return
-        scores = means["episode_return"]
+        scores, state = means["episode_return"], resident.playable() if evaluates else None
         if len(known := scores[standing.healthy & np.isfinite(scores)]):
             self.mean_return = known.mean()
         if self.settings.eval_every:
-            figures = self.evaluate(greedy=False) if evaluates else {}
+            figures = self.evaluate(False, state) if evaluates and logs is not None else {}
             means |= {f"eval_{name}": values for name, values in figures.items()}
             scores = figures.get("return", np.full(len(self.runs), np.nan))
-        standing.offer_best(scores)
+        better = standing.enter_scores(scores) & (logs is not None)
+        resident.keep_as_best(np.array(largest(*better), bool))
+        if logs is None:
+            return
         place = {"update": standing.update, "stage": standing.stage}
+        counts = resident.env_steps.tolist()
         rows = [
             {"run": run.number, "env_steps": steps, **place, **_plain(select(means, index))}
-            for index, (run, steps) in enumerate(zip(self.runs, standing.env_steps, strict=True))
+            for index, (run, steps) in enumerate(zip(self.runs, counts, strict=True))
             if standing.faults[index] is None
         ]
-        self.session.logs.write(rows, steps_per_second)
+        logs.write(rows, steps_per_second)
 
-    def _save(self) -> None:
-        if self.session.logs is None or self.standing.update == self.saved_update:
+    def _save(self, resident: Resident) -> None:
+        if self.standing.update == self.saved_update:
             return
         began = time.monotonic()
-        self.session.logs.sync()
-        self.standing.save(self.checkpoints)
+        resident.copy_to_host()
+        if self.session.logs is not None:
+            self.session.logs.sync()
+            self.standing.save(self.checkpoints)
         self.saved_update, now = self.standing.update, time.monotonic()
-        self.save_due = now + max(CHECKPOINT_SECONDS, (now - began) / _SAVE_SHARE)
+        wait = max(CHECKPOINT_SECONDS, (now - began) / _SAVE_SHARE)
+        self.save_due = math.inf if self.session.logs is None else now + wait
 
 
 def _reached(iteration: int, interval: int | None) -> bool:

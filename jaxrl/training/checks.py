@@ -1,24 +1,21 @@
 """What is refused before anything compiles."""
 
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import psutil
-from jax.extend.core import jaxprs_in_params
+from jax import Array
+from jax.typing import ArrayLike
 
 from jaxrl import spaces
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import check_divides
-from jaxrl.settings import check_settings
+from jaxrl.settings import check_settings, opaque
 from jaxrl.training.loop import advance
-from jaxrl.training.rollout import size_in_bytes
-from jaxrl.types import Agent, Env, TrainState
+from jaxrl.tuning.memory import device_memory, peak_bytes, size_in_bytes
+from jaxrl.types import Agent, Env, PyTree, Spec, TimeStep, TrainState
 
 _SCALAR_BYTES_PER_ROW = 32
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def check_kinds(agent: Agent, env: Env) -> None:
@@ -64,23 +61,32 @@ def check_fits(needed: int, agent: Agent, env: Env) -> None:
         )
 
 
-def device_memory() -> int:
-    """The bytes that one device offers; for a CPU, the machine's or its container's."""
-    stats = jax.local_devices()[0].memory_stats() or {}
-    container = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else "max"
-    machine = psutil.virtual_memory().total
-    return stats.get("bytes_limit", machine if container == "max" else min(machine, int(container)))
+def footprint(agent: Agent, env: Env, state: TrainState, axis_name: str | None = None) -> int:
+    """Estimates the bytes of one update from shapes alone: its arguments, results and the rest."""
+    traced = advance.trace(agent, env, state, jax.ShapeDtypeStruct((), jnp.float32), axis_name)
+    results = len(jax.tree.leaves(traced.out_info[:2]))
+    return size_in_bytes(state) + peak_bytes(traced.jaxpr.jaxpr, results)
 
 
-def footprint(agent: Agent, env: Env, state: TrainState) -> int:
-    """Estimates one run's bytes from shapes alone: its state, its window, and every product."""
-    traced = advance.trace(agent, env, state, jax.ShapeDtypeStruct((), jnp.float32), None)
-    return 2 * size_in_bytes(traced.out_info) + size_in_bytes(list(_products(traced.jaxpr.jaxpr)))
+class Likeness(Env):
+    """Has a host environment's shapes, which can thus be traced without starting a pool."""
+
+    described: Spec = opaque()
+
+    @property
+    def spec(self) -> Spec:
+        return self.described
+
+    def reset(self, key: Array, progress: ArrayLike) -> tuple[PyTree, TimeStep]:
+        action: Any = self.spec.action
+        mask = jnp.ones(action.choices, bool) if self.spec.action_mask else None
+        return (), TimeStep.start(spaces.zeros(self.spec.obs), action_mask=mask)
+
+    def step(
+        self, state: PyTree, action: Array, key: Array, progress: ArrayLike
+    ) -> tuple[PyTree, TimeStep]:
+        return self.reset(key, progress)
 
 
-def _products(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "dot_general":
-            yield equation.outvars[0].aval
-        for inner in jaxprs_in_params(equation.params):
-            yield from _products(inner)
+def traceable(env: Env) -> Env:
+    return Likeness(env.spec) if env.on_host else env

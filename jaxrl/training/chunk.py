@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -21,6 +22,10 @@ class Totals(NamedTuple):
     weights: Any  # [metrics]
     fault: Any  # the first fault, as an index into FAULTS
     fault_update: Any  # how many updates were complete before it
+
+    @staticmethod
+    def empty(runs: int, metrics: int) -> "Totals":
+        return Totals(*np.zeros((2, runs, metrics), np.float32), *np.zeros((2, runs), np.int32))
 
     def add(self, metrics: Metrics, updates: Array) -> "Totals":
         names = metric_names(metrics)

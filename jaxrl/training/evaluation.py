@@ -11,9 +11,10 @@ from jax import Array
 from jaxrl.errors import BadInput
 from jaxrl.settings import Setting
 from jaxrl.training import batching, keys
-from jaxrl.training.checks import check_kinds, device_memory
+from jaxrl.training.checks import check_kinds
 from jaxrl.training.keys import Use
-from jaxrl.training.rollout import act, empty_memories, noise, size_in_bytes, tally
+from jaxrl.training.rollout import act, empty_memories, noise, tally
+from jaxrl.tuning.memory import device_memory, size_in_bytes
 from jaxrl.types import Agent, AgentState, Env, PyTree, TimeStep, TrainState
 
 EPISODES = Setting("episodes", int, metadata={"low": 1, "high": 1_000_000})

@@ -11,6 +11,7 @@ from jaxrl.callbacks import surfaced
 from jaxrl.training import batching, keys
 from jaxrl.training.keys import Use
 from jaxrl.training.rollout import rollout
+from jaxrl.tuning.runs import in_turn
 from jaxrl.types import Actors, Agent, Env, Metrics, PyTree, TrainState, Trajectory
 
 # What the metric "fault" indexes: the first quantity of an iteration that was not finite.
@@ -48,7 +49,8 @@ def advance(
     device = 0 if axis_name is None else jax.lax.axis_index(axis_name)
     actors, trajectory = collect(agent, env, state, progress, device)
     learn_key = keys.branch(_update_key(state), Use.LEARN)
-    agent_state, diagnostics = agent.learn(state.agent, trajectory, learn_key, progress, axis_name)
+    learn = in_turn(lambda agent, *arguments: agent.learn(*arguments, axis_name))
+    agent_state, diagnostics = learn(agent, state.agent, trajectory, learn_key, progress)
     actors = actors.replace(env_state=batching.average_persistent(actors.env_state, axis_name))
 
     ended = trajectory.ended

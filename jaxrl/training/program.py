@@ -4,9 +4,12 @@ On the host every array is NumPy with a leading axis over runs, whatever the dev
 form in which states are saved, so a checkpoint does not depend on how many devices wrote it.
 """
 
+import contextlib
 import functools
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,39 +18,21 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxrl.callbacks import surfaced
-from jaxrl.errors import BadInput
-from jaxrl.training.checks import check_fits, footprint
+from jaxrl.training.checks import check_fits, footprint, traceable
 from jaxrl.training.chunk import Totals, metric_names, run_chunk
-from jaxrl.training.compiler import compiler_options, hasty_options
 from jaxrl.training.evaluation import evaluate
 from jaxrl.training.keys import pack
 from jaxrl.training.loop import advance, collect
-from jaxrl.training.trainer import handed_over, initial_state, stage_key, start_actors
+from jaxrl.training.trainer import handed_over, initial_state, stage_key, start_actors, step_size
+from jaxrl.tuning.choice import Tuning, current, for_program, using
+from jaxrl.tuning.compiler import compiler_options, hasty_options
+from jaxrl.tuning.devices import choose_devices
+from jaxrl.tuning.memory import device_memory, size_in_bytes
 from jaxrl.types import Actors, Agent, Env, PyTree, Stage, TrainState, Trajectory
 
 AXIS = "devices"
-
-
-def choose_devices(wanted: int | None, runs: int, on_host: bool) -> tuple[int, bool]:
-    """How many devices to use, and whether they split each run's environments or the runs."""
-    existing, processes = jax.device_count(), jax.process_count()
-    if wanted is None:
-        spread_over_cores = jax.default_backend() == "cpu" and not on_host
-        wanted = min(existing, runs) if spread_over_cores else 1
-        if processes > 1:
-            wanted = processes if on_host else existing
-    if wanted > existing:
-        simulate = f" To simulate them on a CPU, set JAX_NUM_CPU_DEVICES={wanted}."
-        advice = simulate if jax.default_backend() == "cpu" else ""
-        raise BadInput(f"devices is {wanted}, but there are only {existing}. Use fewer.{advice}")
-    if on_host and wanted != processes:
-        raise BadInput(
-            f"A host environment takes one device per process, but devices is {wanted}. "
-            "Scale it with more processes."
-        )
-    if wanted % processes:
-        raise BadInput(f"{wanted} devices do not divide among {processes} processes.")
-    return wanted, wanted > 1 and (on_host or runs < wanted)
+Span = tuple[int, int, int]  # from one iteration up to another, of a total
+_ROOMY = 1 / 8  # of a device's memory: a state this small can be there three times over
 
 
 def select(tree: PyTree, index: Any) -> PyTree:
@@ -77,12 +62,15 @@ class Program:
     ) -> None:
         self.runs, self.on_host = len(seeds), envs[0].on_host
         self.devices, self.splits_envs = choose_devices(devices, self.runs, self.on_host)
+        self.runs_on_a_device = self.runs if self.splits_envs else -(-self.runs // self.devices)
         self.agents = jax.tree.map(lambda x: x.astype(np.float32), stack(agents))
         self.envs = stack(envs)
         # The data of jax.random.PRNGKey(seed), so that a seed means the same here and in Python.
         self.keys = np.array([[0, seed] for seed in seeds], np.uint32)
         self.compile_seconds = 0.0
+        self._given_tuning = current()
         self.compiled: Any = None
+        self._compiling: Future[Any] | None = None
         self._actors: Actors | None = None  # a host environment's, which cannot be fetched
         self._window: Trajectory | None = None
         self._evaluators: dict[tuple[int, bool], Callable[..., Any]] = {}
@@ -92,12 +80,26 @@ class Program:
         """The shapes of one run's state."""
         return initial_state.eval_shape(*select((self.agents, self.envs, self.keys), 0))
 
+    @functools.cached_property
+    def donates(self) -> bool:
+        """Whether a chunk overwrites its state, for want of room to keep earlier ones."""
+        return size_in_bytes(self.template) * self.runs > _ROOMY * device_memory() * self.devices
+
+    @functools.cached_property
+    def tuning(self) -> Tuning:
+        """The tricks that were in force when this was made, suited to its size."""
+        agent, env = select((self.agents, self.envs), 0)
+        rows, work = self.runs * math.prod(agent.batch_shape(env.spec)), 0
+        # Taking runs in turn would copy a replay at every update.
+        if self.runs_on_a_device > 1 and size_in_bytes(self.template.agent.per_env) < 2**20:
+            work = math.prod(step_size(agent, env))
+        with using(self._given_tuning):
+            return for_program(rows, self.devices, work)
+
     def footprint(self) -> int:
         """One run's bytes on one device, estimated. Raises `BadInput` if they do not fit."""
-        if self.on_host:
-            return 0
         agent, env = select((self.agents, self.envs), 0)
-        needed = footprint(agent, env, self.template) // (self.devices if self.splits_envs else 1)
+        needed = self._on_one_device(footprint, traceable(env))
         check_fits(needed, agent, env)
         return needed
 
@@ -108,17 +110,19 @@ class Program:
             fresh = initial_state(agent, env, stage_key(key, index))
             return fresh if stage is None else handed_over(stage, previous, fresh)
 
-        began = time.perf_counter()
-        program = jax.jit(_over_runs(one, self.runs), compiler_options=hasty_options())
-        state = jax.device_get(program(self.agents, self.envs, self.keys, previous))
-        self.compile_seconds += time.perf_counter() - began
-        return state
+        with self._timed():
+            program = jax.jit(_over_runs(one, self.runs), compiler_options=hasty_options())
+            return jax.device_get(program(self.agents, self.envs, self.keys, previous))
 
     def metric_names(self, state: TrainState) -> list[str]:
-        agent, env, one = select((self.agents, self.envs, state), 0)
+        def names(agent: Agent, env: Env, one: TrainState, axis_name: str | None) -> list[str]:
+            if self.on_host:
+                one = one.replace(actors=self._host_actors(state))
+            return metric_names(advance.eval_shape(agent, env, one, np.float32(0), axis_name)[1])
+
         if self.on_host:
-            one = one.replace(actors=self._host_actors(state))
-        return metric_names(advance.eval_shape(agent, env, one, np.float32(0), None)[1])
+            self._host_actors(state)  # a pool cannot start while tracing
+        return self._on_one_device(names, select(self.envs, 0))
 
     def place(self, state: TrainState) -> TrainState:
         """Lays a state out over this process's devices."""
@@ -133,38 +137,71 @@ class Program:
         state = placed.replace(actors=None) if self.on_host else placed
         return self._gather(state, _per_env(state))
 
+    def env_steps(self, placed: TrainState) -> np.ndarray:
+        """Each run's count, without fetching the rest."""
+        high, low = self._gather(placed.env_steps)
+        return high.astype(np.int64) * 2**30 + low
+
+    def held(self, placed: TrainState) -> TrainState:
+        """The same state, safe from the next chunk. It leaves the devices only for lack of room."""
+        return jax.tree.map(np.array, placed) if self.donates else placed
+
+    def where(self, chosen: np.ndarray, these: TrainState, others: TrainState) -> TrainState:
+        """Takes the `chosen` runs from one placed state, and the rest from another."""
+        return _where(self._scatter(chosen), these, others)
+
+    def chunk(self) -> Any:
+        """The function that `run` compiles. It takes a placed state and then `arguments`."""
+        axis_name = AXIS if self.splits_envs else None
+        each = self.runs_on_a_device
+
+        def on_device(state: TrainState, agent: Agent, env: Env, totals: Totals, span: Any) -> Any:
+            chunk = functools.partial(run_chunk, span=span, axis_name=axis_name)
+            with using(self.tuning):
+                return _over_runs(lambda *one: chunk(*one), each)(agent, env, state, totals)
+
+        donated = (0,) if self.donates else ()
+        if self.devices == 1:
+            return jax.jit(on_device, donate_argnums=donated)
+        return jax.pmap(on_device, AXIS, donate_argnums=donated, devices=self._device_list())
+
+    def arguments(self, totals: Totals, span: Span) -> tuple[Any, ...]:
+        spans = np.array(span, np.int32)
+        if self.devices > 1:
+            spans = np.tile(spans, (self.devices // jax.process_count(), 1))
+        return *self._settings, self._scatter(totals), spans
+
+    def start_compiling(self) -> None:
+        """Compiles the chunk on another thread, while this one prepares the state."""
+        if self.on_host or jax.process_count() > 1 or self.donates or self._compiling:
+            return
+        with self._timed():
+            blank = jax.tree.map(lambda x: np.zeros((self.runs, *x.shape), x.dtype), self.template)
+            totals = Totals.empty(self.runs, len(self.metric_names(blank)))
+            compiler = ThreadPoolExecutor(1)
+            self._compiling = compiler.submit(self._lowered(self.place(blank), totals))
+            compiler.shutdown(wait=False)
+
     def compile(self, placed: TrainState, totals: Totals) -> None:
         """Compiles the chunk, if that is still to do."""
         if self.compiled is not None:
             return
-        began = time.perf_counter()
-        axis_name = AXIS if self.splits_envs else None
-        each = self.runs if self.splits_envs else -(-self.runs // self.devices)
+        with self._timed():
+            if jax.process_count() > 1:
+                # Compiled ahead of time, a pmap would ask for the arrays of all processes. So it
+                # is compiled by a call that runs no iteration.
+                program, arguments = self.chunk(), self.arguments(totals, (0, 0, 1))
+                jax.block_until_ready(program(jax.tree.map(np.array, placed), *arguments))
+                self.compiled = program
+            elif self._compiling:
+                self.compiled = self._compiling.result()
+            else:
+                self.compiled = self._lowered(placed, totals)()
 
-        def on_device(state: TrainState, agent: Agent, env: Env, totals: Totals, span: Any) -> Any:
-            chunk = functools.partial(run_chunk, span=span, axis_name=axis_name)
-            return _over_runs(lambda *one: chunk(*one), each)(agent, env, state, totals)
-
-        program: Any = jax.jit(on_device, donate_argnums=0)
-        if self.devices > 1:
-            program = jax.pmap(on_device, AXIS, donate_argnums=0, devices=self._device_list())
-        arguments = self._arguments(totals, (0, 0, 1))
-        if jax.process_count() > 1:
-            # Compiled ahead of time, a pmap would ask for the arrays of all processes. So it
-            # is compiled by a call that runs no iteration.
-            jax.block_until_ready(program(jax.tree.map(np.array, placed), *arguments))
-            self.compiled = program
-        else:
-            options = compiler_options(self.devices)
-            self.compiled = program.lower(placed, *arguments).compile(options)
-        self.compile_seconds += time.perf_counter() - began
-
-    def run(
-        self, placed: TrainState, totals: Totals, span: tuple[int, int, int]
-    ) -> tuple[TrainState, Totals]:
-        """Runs iterations span[0] to span[1] of span[2]. It uses up `placed`."""
+    def run(self, placed: TrainState, totals: Totals, span: Span) -> tuple[TrainState, Totals]:
+        """Runs a span of iterations. It may use up `placed`: see `held`."""
         self.compile(placed, totals)
-        arguments = self._arguments(totals, span)
+        arguments = self.arguments(totals, span)
         placed, totals, self._window = surfaced(self.compiled, placed, *arguments)
         return placed, self._gather(totals)
 
@@ -176,18 +213,25 @@ class Program:
         agent, env = select((self.agents, self.envs), run)
         return jax.device_get(pack(jax.jit(collect)(agent, env, state, np.float32(progress))[1]))
 
-    def evaluate(self, state: TrainState, episodes: int, greedy: bool) -> dict[str, np.ndarray]:
-        """[runs, episodes] figures of fresh episodes, which depend only on seed and state."""
+    def evaluator(self, state: TrainState, episodes: int, greedy: bool) -> Callable[[], Any]:
+        """Compiles an evaluation, unless it has been, and gives the call that plays it."""
 
         def one(agent: Agent, env: Env, key: Any, state: TrainState) -> dict[str, jax.Array]:
             key = jax.random.fold_in(key, state.updates)
             return evaluate(agent, state, env, key, episodes, greedy=greedy)
 
+        state = state.replace(agent=state.agent.replace(per_env=None))
+        arguments = self.agents, self.envs, self.keys, state
         if (episodes, greedy) not in self._evaluators:
             program = _over_runs(one, self.runs)
-            self._evaluators[episodes, greedy] = program if self.on_host else jax.jit(program)
-        arguments = self.agents, self.envs, self.keys, state
-        return jax.device_get(self._evaluators[episodes, greedy](*arguments))
+            if not self.on_host:
+                program = jax.jit(program).lower(*arguments).compile(compiler_options())
+            self._evaluators[episodes, greedy] = program
+        return functools.partial(self._evaluators[episodes, greedy], *arguments)
+
+    def evaluate(self, state: TrainState, episodes: int, greedy: bool) -> dict[str, np.ndarray]:
+        """[runs, episodes] figures of fresh episodes, which depend only on seed and state."""
+        return jax.device_get(self.evaluator(state, episodes, greedy)())
 
     def close(self) -> None:
         """Frees a host environment's pool, once training on it is over."""
@@ -195,6 +239,18 @@ class Program:
             if hasattr(node, "close"):
                 self.compiled = self._actors = None
                 node.close()
+
+    def _lowered(self, placed: TrainState, totals: Totals) -> Callable[[], Any]:
+        """Traces the chunk, and gives the call that compiles it."""
+        with using(self.tuning):
+            lowered = self.chunk().lower(placed, *self.arguments(totals, (0, 0, 1)))
+            return functools.partial(lowered.compile, compiler_options())
+
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.compile_seconds += time.perf_counter() - began
 
     def _host_actors(self, state: TrainState) -> Actors:
         """This process's share of the environments, started once."""
@@ -209,11 +265,33 @@ class Program:
         each = self.devices // jax.process_count()
         return [d for p in range(jax.process_count()) for d in jax.local_devices(p)[:each]]
 
-    def _arguments(self, totals: Totals, span: tuple[int, int, int]) -> tuple[Any, ...]:
-        spans = np.array(span, np.int32)
+    @functools.cached_property
+    def _settings(self) -> tuple[Agent, Env]:
+        return self._scatter((self.agents, self.envs))
+
+    def _on_one_device(self, inspect: Callable[..., Any], env: Env) -> Any:
+        """`inspect(agent, env, state, axis_name)` for one run's share of one device, abstractly.
+
+        It sees what the chunk will see, so that the two share one trace of the update.
+        """
+        agent, key = select((self.agents, self.keys), 0)
+        whole, found = initial_state.eval_shape(agent, env, key), []
+        parts, tuning = self.devices if self.splits_envs else 1, self.tuning
+
+        def share(x: Any, is_per_env: bool) -> jax.Array:
+            shape = (x.shape[0] // parts, *x.shape[1:]) if is_per_env else x.shape
+            return jnp.zeros(shape, x.dtype)
+
+        def on_device(_: Any) -> None:
+            state = jax.tree.map(share, whole, _per_env(whole))
+            settings = jax.tree.map(jnp.zeros_like, (agent, env))
+            with using(tuning):
+                found.append(inspect(*settings, state, AXIS if self.splits_envs else None))
+
         if self.devices > 1:
-            spans = np.tile(spans, (self.devices // jax.process_count(), 1))
-        return *self._scatter((self.agents, self.envs, totals)), spans
+            on_device = jax.pmap(on_device, AXIS, devices=self._device_list())
+        jax.eval_shape(on_device, np.zeros(self.devices // jax.process_count()))
+        return found[0]
 
     def _scatter(self, tree: PyTree, per_env: PyTree = None) -> PyTree:
         """[runs, ...] -> [local devices, runs on each, ...]; with one device, as it is."""
@@ -251,6 +329,11 @@ def _over_runs(function: Callable[..., Any], runs: int) -> Callable[..., Any]:
     if runs > 1:
         return jax.vmap(function)
     return lambda *arguments: select(function(*select(arguments, 0)), None)
+
+
+@jax.jit
+def _where(chosen: jax.Array, these: PyTree, others: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, y: jnp.where(chosen.T, x.T, y.T).T, these, others)
 
 
 def _flags(tree: PyTree, value: bool) -> PyTree:

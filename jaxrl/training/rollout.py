@@ -1,6 +1,5 @@
 """Acting: T steps in B environments, as one scan."""
 
-import math
 from typing import Any
 
 import jax
@@ -8,16 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl.learning.table import scan_tabulated
 from jaxrl.training import batching, keys
 from jaxrl.training.keys import Use
+from jaxrl.tuning import rollouts
+from jaxrl.tuning.memory import size_in_bytes
+from jaxrl.tuning.scans import episode_sums
 from jaxrl.types import Actors, Agent, AgentState, Env, PyTree, TimeStep, Trajectory
-
-# A whole window's resets are drawn in one batch before the scan if they are this small, each or
-# together. Either way they are the same resets.
-_RESET_BYTES, _WINDOW_RESET_BYTES = 256, 16 * 2**20
-# With more environments than this, a CPU spends longer filling a table than launching kernels.
-_FEW_ENVS = 16
 
 
 def start(agent: Agent, env: Env, key: Array, indices: Array) -> Actors:
@@ -67,9 +62,7 @@ def rollout(
         "time": jnp.arange(length),
     }
     play = actors.env_state, actors.timestep
-    if not env.on_host and size_in_bytes(play) <= max(
-        _RESET_BYTES * count, _WINDOW_RESET_BYTES // length
-    ):
+    if not env.on_host and rollouts.resets_early(size_in_bytes(play), length, count):
         draws["fresh"] = jax.vmap(lambda k: batching.reset(env, k, progress))(draws["reset"])
 
     def step(carry: tuple[batching.Play, PyTree], draw: dict[str, Any]) -> tuple[Any, Any]:
@@ -82,10 +75,10 @@ def rollout(
             play = batching.restart(_due(env, timestep, draw["time"]), fresh, play)
         return (play, memory), (timestep, action, extras)
 
-    few_kernels = not env.on_host and (count <= _FEW_ENVS or jax.default_backend() != "cpu")
-    scan: Any = scan_tabulated if few_kernels else jax.lax.scan
     with jax.named_scope("rollout"):
-        (play, memory), (rows, action, extras) = scan(step, (play, actors.memory), draws)
+        (play, memory), (rows, action, extras) = rollouts.scan(
+            step, (play, actors.memory), draws, length, count, env.on_host
+        )
     env_state, timestep = play
     steps = jax.tree.map(lambda x, last: jnp.concatenate([x, last[None]]), rows, timestep)
     episode, ended, episodes = _tally_window(actors.episode, steps)
@@ -106,10 +99,6 @@ def tally(
     return jax.tree.map(lambda x: x.astype(jnp.float32), figures), valid & after.game_over
 
 
-def size_in_bytes(tree: PyTree) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
 def _due(env: Env, timestep: TimeStep, time: Array) -> Array:
     """[B]: which environments restart on this step. Padded episodes all wait for the horizon."""
     if (horizon := env.spec.horizon) is None:
@@ -118,10 +107,9 @@ def _due(env: Env, timestep: TimeStep, time: Array) -> Array:
 
 
 def _tally_window(episode: dict[str, Array], steps: TimeStep) -> tuple[Any, Array, Any]:
-    def step(episode: dict[str, Array], row: tuple[Array, TimeStep]) -> tuple[Any, Any]:
-        figures, ended = tally(episode, *row)
-        return {name: jnp.where(ended, 0, figures[name]) for name in episode}, (ended, figures)
-
-    rows = ~steps.last[:-1], jax.tree.map(lambda x: x[1:], steps)
-    episode, (ended, episodes) = jax.lax.scan(step, episode, rows)
-    return episode, ended, episodes
+    after = jax.tree.map(lambda x: x[1:], steps)
+    figures, ended = tally(dict.fromkeys(episode, jnp.float32(0)), ~steps.last[:-1], after)
+    carried = {}
+    for name, so_far in episode.items():
+        figures[name], carried[name] = episode_sums(so_far, figures[name], ended)
+    return carried, ended, figures

@@ -1,21 +1,26 @@
 """`init` and `train`: a whole run as a pure function of a key."""
 
 import functools
+import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl.callbacks import surfaced
 from jaxrl.errors import BadInput
+from jaxrl.learning.fit import weights_of
 from jaxrl.settings import Setting
 from jaxrl.training import keys
-from jaxrl.training.checks import check, check_fits, footprint
-from jaxrl.training.compiler import compiler_options
+from jaxrl.training.checks import check, check_fits, footprint, traceable
 from jaxrl.training.keys import Use
 from jaxrl.training.loop import iterate
 from jaxrl.training.rollout import start
+from jaxrl.tuning.choice import for_program, using
+from jaxrl.tuning.compiler import compiler_options
 from jaxrl.types import Actors, Agent, Counter, Env, Metrics, Stage, TrainState
 
 STEPS = Setting("steps", int, metadata={"low": 1})
@@ -24,10 +29,11 @@ STEPS = Setting("steps", int, metadata={"low": 1})
 def init(agent: Agent, env: Env, key: Array) -> TrainState:
     """The state from which training starts. `key` may be typed or legacy."""
     check(agent, env)
+    traced = traceable(env)
+    check_fits(footprint(agent, traced, initial_state.eval_shape(agent, traced, key)), agent, env)
     if env.on_host:
         actors = start_actors(agent, env, key, jnp.arange(agent.batch_shape(env.spec)[1]))
         return initial_state(agent, env, key).replace(actors=actors)
-    check_fits(footprint(agent, env, jax.eval_shape(initial_state, agent, env, key)), agent, env)
     return initial_state(agent, env, key)
 
 
@@ -70,6 +76,14 @@ def iterations_for(agent: Agent, env: Env, steps: int) -> int:
     return iterations
 
 
+def step_size(agent: Agent, env: Env) -> tuple[int, int]:
+    """Roughly what one optimiser step works on: the weights, and the rows."""
+    state = initial_state.eval_shape(agent, env, np.zeros(2, np.uint32))
+    rows = math.prod(agent.batch_shape(env.spec)) * (env.spec.agents or 1)
+    weights = sum(x.size for x in weights_of(state.agent.shared))
+    return weights, rows // getattr(agent, "minibatches", 1)
+
+
 def stage_key(key: Array, index: int) -> Array:
     return jax.random.fold_in(key, index) if index else key
 
@@ -104,14 +118,16 @@ def _run(agent: Agent, env: Env, state: TrainState, iterations: int) -> tuple[Tr
     """Only an outermost jit may set compiler options, so inside a user's there are none."""
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((agent, env, state))):
         return _scan(agent, env, state, iterations)
+    with using(for_program(math.prod(agent.batch_shape(env.spec)), 1)):
+        program = _compiled_scan(tuple(compiler_options().items()))
     if env.on_host:
-        return surfaced(_compiled_scan(), agent, env, state, iterations)
-    return _compiled_scan()(agent, env, state, iterations)
+        return surfaced(program, agent, env, state, iterations)
+    return program(agent, env, state, iterations)
 
 
 @functools.cache
-def _compiled_scan() -> Callable[..., tuple[TrainState, Metrics]]:
-    return jax.jit(_scan, static_argnums=3, compiler_options=compiler_options())
+def _compiled_scan(options: tuple[Any, ...]) -> Callable[..., tuple[TrainState, Metrics]]:
+    return jax.jit(_scan, static_argnums=3, compiler_options=dict(options))
 
 
 def _scan(agent: Agent, env: Env, state: TrainState, iterations: int) -> tuple[TrainState, Metrics]:

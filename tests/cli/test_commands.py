@@ -108,6 +108,11 @@ def test_ppo_solves_cartpole_with_its_preset(jaxrl, tmp_path):
         ("eval .", "holds no run"),
         ("plot", "at least one"),
         ("bench ppo --env CartPole-v1 --num-envs 4,0", "at least 1"),
+        ("bench ppo --env CartPole-v1 --compile-for h10", "Did you mean 'h100'"),
+        ("bench ppo --env CartPole-v1 --compile-for h100 --devices 2", "has no effect"),
+        ("bench ppo --env CartPole-v1 --compile-for h100 --tune", "needs the device itself"),
+        ("bench ppo --env CartPole-v1 --tune --tuning plain", "has no effect"),
+        ("train ppo --env CartPole-v1 --tuning graphs", "for other hardware"),
         ("bench ppo --env CartPole-v1 --plot speed.txt", "End it in .png"),
     ],
 )

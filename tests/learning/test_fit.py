@@ -9,7 +9,6 @@ from jaxrl.learning.fit import Model, device_share, fit
 from jaxrl.learning.learner import Learner
 from jaxrl.learning.shuffle import permutations
 from jaxrl.learning.statistics import RunningMoments, explained_variance
-from jaxrl.learning.table import gatherer, scan_tabulated
 from jaxrl.losses.masking import masked_mean
 
 KEY = jax.random.key(0)
@@ -142,26 +141,51 @@ def test_a_step_is_differentiable_where_a_gradient_is_zero(name):
     assert np.isfinite(jax.grad(moved)(0.1))
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_packed_rows_come_back_exactly(axis):
-    ints = np.int32([[-(2**31), 2**31 - 1, 16_777_217], [-1, 0, 65_536], [7, -70_000, 3]])
-    batch = [ints, ints > 0, ints.astype("float32"), ints.astype("uint8"), np.ones((3, 3, 20), "f")]
-    taken = gatherer(list(map(jnp.asarray, batch)), axis)(jnp.array([2, 0]))
-    for x, found in zip(batch, taken, strict=True):
-        np.testing.assert_array_equal(found, x.take([2, 0], axis), strict=True)
+PARAMS = {
+    "a": {"kernel": jnp.arange(12.0).reshape(3, 4) / 9, "bias": jnp.ones(4)},
+    "b": jnp.ones(2),
+}
 
 
-def test_a_scan_over_tables_equals_a_plain_one():
-    def step(carry, x):
-        counts, flags, wide = carry
-        return (counts * 1000 - x, ~flags, wide + x), {"counts": counts, "wide": wide, "none": None}
-
-    start = jnp.array([[1, -2], [3, 4], [5, 6]]), jnp.array([True, False, True]), jnp.ones((3, 20))
-    results = [scan(step, start, jnp.arange(4)) for scan in (scan_tabulated, jax.lax.scan)]
-    chex.assert_trees_all_equal(*results, strict=True)
+def curved(params, _):
+    return sum(jnp.sin(x * x).sum() for x in jax.tree.leaves(params)), {}
 
 
-@pytest.mark.parametrize("rows", [24, 2048])
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.contrib.muon(0.1),
+        optax.adamw(0.1, weight_decay=1, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)),
+        optax.partition(
+            {"go": optax.adam(0.1), "stay": optax.set_to_zero()}, {"a": "go", "b": "stay"}
+        ),
+        optax.chain(Learner().make_optimizer(), optax.scale_by_trust_ratio()),
+        Learner().make_optimizer(),
+    ],
+)
+def test_any_optimiser_equals_a_plain_optax_loop(optimizer):
+    params, state = PARAMS, optimizer.init(PARAMS)
+    for _ in range(3):
+        updates, state = optimizer.update(
+            jax.grad(curved, has_aux=True)(params, 0)[0], state, params
+        )
+        params = optax.apply_updates(params, updates)
+    model, _ = fit(curved, Model.create(PARAMS, optimizer), optimizer, 0, axis_name=None, epochs=3)
+    chex.assert_trees_all_close(model.params, params, atol=1e-5)
+
+
+def test_an_optimiser_goes_on_from_the_state_of_one_like_it():
+    ours = Learner().make_optimizer()
+    theirs = optax.GradientTransformation(*ours)
+    results = [
+        fit(curved, Model.create(PARAMS, first), then, 0, axis_name=None, epochs=3)[0]
+        for first, then in ((ours, ours), (ours, theirs), (theirs, ours), (theirs, theirs))
+    ]
+    chex.assert_trees_all_close(*results[:2], atol=1e-6)
+    chex.assert_trees_all_close(*results[2:], atol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [24, 8192])
 def test_valid_rows_weigh_alike_on_any_device_and_in_any_piece(rows):
     x = np.random.default_rng(0).random((4, rows), np.float32) + np.arange(4)[:, None]
     mask = x % 1 < np.array([[0], [0.1], [0.5], [1]])

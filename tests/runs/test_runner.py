@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import errno
 import os
@@ -7,6 +8,7 @@ import signal
 import chex
 import jax
 import numpy as np
+import optax
 import pytest
 from PIL import Image
 
@@ -17,6 +19,7 @@ from jaxrl.runs import plan
 from jaxrl.runs.folder import Folder
 from jaxrl.runs.wave import Wave
 from jaxrl.training.trainer import initial_state
+from jaxrl.tuning.weights import Elementwise
 from tests import tiny
 from tests.probes import Lottery
 from tests.tiny import ENV, SETTINGS, outcome
@@ -344,3 +347,28 @@ def test_an_environment_may_keep_a_key_in_its_state(tmp_path):
 
     assert train(tmp_path, env=Keeper(), steps=48, memory="none")["runs"][0]["status"] == "finished"
     assert jaxrl.load(tmp_path, env=Keeper())[1].updates == 2
+
+
+@pytest.mark.parametrize("name", ["adam", "muon"])
+def test_a_users_optimiser_that_was_stored_flat_still_loads(tmp_path, name):
+    """`Elementwise` stores any optimiser's state as jaxrl 0.1 did."""
+    optimizer = {"adam": optax.adam, "muon": optax.contrib.muon}[name](1e-2)
+
+    class Then(PPO):
+        def make_optimizer(self, *_):
+            return Elementwise(*optimizer)
+
+    class Now(PPO):
+        def make_optimizer(self, *_):
+            return optimizer
+
+    shape = {"num_envs": 2, "rollout_length": 4, "hidden_sizes": (3,), "minibatches": 1}
+    runs.run(Then(**shape), Lottery(), tmp_path, steps=16, quiet=True, eval_episodes=2)
+    then = jaxrl.load(tmp_path, env=Lottery(), agent=Then)[1].agent.shared["model"]
+    with pytest.warns(match="starts again") if name == "muon" else contextlib.nullcontext():
+        now = jaxrl.load(tmp_path, env=Lottery(), agent=Now)[1].agent.shared["model"]
+    chex.assert_trees_all_equal(now.params, then.params)
+    chex.assert_trees_all_equal_shapes(now.optimizer_state, optimizer.init(now.params))
+    if name == "adam":
+        moments = jax.flatten_util.ravel_pytree(now.optimizer_state[0].nu)[0]
+        np.testing.assert_array_equal(moments, then.optimizer_state[0].nu)

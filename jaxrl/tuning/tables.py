@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.types import PyTree
+from jaxrl.tuning import scans
+
+PyTree = Any
 
 _NARROW = 16  # entries in a row
 
@@ -40,21 +42,10 @@ def tabulate(tree: PyTree) -> tuple[Table, Callable[[Table], PyTree]]:
     return Table(jnp.concatenate(columns, 1) if columns else None, others), restore
 
 
-def gatherer(batch: PyTree, axis: int) -> Callable[[Array], PyTree]:
-    """A function from indices along `axis` to those rows, in as few gathers as possible."""
-    table, restore = tabulate(batch) if axis == 0 else (batch, lambda taken: taken)
-
-    def take(x: Array, rows: Array) -> Array:
-        index = (slice(None),) * axis + (rows,)
-        return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-    return lambda rows: restore(jax.tree.map(lambda x: take(x, rows), table))
-
-
 def scan_tabulated(
-    step: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]], start: PyTree, inputs: PyTree
+    step: scans.Step, start: PyTree, inputs: PyTree, length: int, unroll: int
 ) -> tuple[PyTree, PyTree]:
-    """`jax.lax.scan`, where the carry and each output are tables between the steps."""
+    """`scans.scan`, where the carry and each output are tables between the steps."""
     table, restore = tabulate(start)
     output_restorers = []
 
@@ -64,7 +55,7 @@ def scan_tabulated(
         output_restorers.append(restore_output)
         return tabulate(carry)[0], output
 
-    table, outputs = jax.lax.scan(tabulated_step, table, inputs)
+    table, outputs = scans.scan(tabulated_step, table, inputs, length, unroll)
     return restore(table), output_restorers[-1](outputs)
 
 

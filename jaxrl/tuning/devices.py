@@ -1,0 +1,51 @@
+"""How many devices a program takes, and when a CPU's cores are worth a device each."""
+
+import os
+import sys
+
+import jax
+
+from jaxrl.errors import BadInput
+
+# Work is counted as rows x weights. Devices wait for each other in every optimiser step, and
+# exchange all the weights' gradients, so each needs this much work and this many rows in between.
+_STEP_WORK, _STEP_ROWS = 500_000, 64
+_RUN_WORK = 2e10  # a few seconds; a shorter run does not earn back the longer compilation
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def spare_cores(on_host: bool) -> int:
+    """The devices that a run may take unasked. A host environment needs the cores itself."""
+    is_free = jax.default_backend() == "cpu" and jax.process_count() == 1 and not on_host
+    return jax.device_count() if is_free else 0
+
+
+def worth_splitting(weights: int, step_rows: int, run_rows: float) -> int:
+    """The most cores that speed a run up, from the rows of an optimiser step and of all steps."""
+    if weights * run_rows < _RUN_WORK:
+        return 1
+    return max(1, min(step_rows // _STEP_ROWS, weights * step_rows // _STEP_WORK))
+
+
+def choose_devices(wanted: int | None, runs: int, on_host: bool) -> tuple[int, bool]:
+    """How many devices to use, and whether they split each run's environments or the runs."""
+    existing, processes = jax.device_count(), jax.process_count()
+    if wanted is None:
+        wanted = max(1, min(spare_cores(on_host), runs))
+        if processes > 1:
+            wanted = processes if on_host else existing
+    if wanted > existing:
+        simulate = f" To simulate them on a CPU, set JAX_NUM_CPU_DEVICES={wanted}."
+        advice = simulate if jax.default_backend() == "cpu" else ""
+        raise BadInput(f"devices is {wanted}, but there are only {existing}. Use fewer.{advice}")
+    if on_host and wanted != processes:
+        raise BadInput(
+            f"A host environment takes one device per process, but devices is {wanted}. "
+            "Scale it with more processes."
+        )
+    if wanted % processes:
+        raise BadInput(f"{wanted} devices do not divide among {processes} processes.")
+    return wanted, wanted > 1 and (on_host or runs < wanted)

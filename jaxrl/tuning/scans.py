@@ -1,0 +1,83 @@
+"""Loops. On a GPU the host launches each pass of a scan, so there it pays to have few passes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import jaxprs_in_params
+from jax.typing import ArrayLike
+
+from jaxrl.tuning.choice import current
+
+Step = Callable[[Any, Any], tuple[Any, Any]]
+
+_UNROLLED_EQUATIONS = 4000  # keeps a physics engine's step from being compiled many times over
+
+
+def scan(step: Step, start: Any, inputs: Any, length: int, unroll: int) -> tuple[Any, Any]:
+    """`jax.lax.scan`, with up to `unroll` steps in a pass: fewer if a step is long to compile."""
+    if unroll > 1 and length > 1:
+        step = jax.jit(step)  # so that measuring it and scanning it share one trace
+        row = jax.tree.map(lambda x: x[0], inputs)
+        size = _equations(step.trace(start, row).jaxpr.jaxpr)
+        affordable = range(1, min(unroll, max(1, _UNROLLED_EQUATIONS // (size + 1))) + 1)
+        unroll = max(count for count in affordable if length % count == 0)
+        if unroll > 1:
+            step = functools.partial(_fenced, step)
+    return jax.lax.scan(step, start, inputs, length, unroll=True if length == 1 else unroll)
+
+
+def _fenced(step: Step, carry: Any, row: Any) -> tuple[Any, Any]:
+    """Unfenced, XLA fuses across steps, and each step's kernels compile apart and repeat work."""
+    carry, output = step(carry, row)
+    return jax.lax.optimization_barrier(carry), output
+
+
+def running_sums(terms: Array, decay: ArrayLike, cut: Array, reverse: bool = False) -> Array:
+    """Solves y[t] = terms[t] + decay * y[t - 1], where `cut[t]` drops the second term.
+
+    With `reverse`, y[t + 1] takes the place of y[t - 1]. Nothing crosses a cut, not even a NaN.
+    """
+    if current().log_depth:
+        return _sum_by_doubling(terms, decay, cut, reverse)
+
+    def step(before: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        term, is_cut = row
+        total = (term + jnp.where(is_cut, 0, decay * before)).astype(terms.dtype)
+        return total, total
+
+    start = jnp.zeros_like(terms, shape=terms.shape[1:])
+    return jax.lax.scan(step, start, (terms, cut), reverse=reverse)[1]
+
+
+def episode_sums(
+    carried: Array, terms: Array, ends: Array, decay: ArrayLike = 1.0
+) -> tuple[Array, Array]:
+    """Running sums that go on from `carried` and start afresh after each end, and what to carry."""
+    terms = jnp.concatenate([terms[:1] + decay * carried, terms[1:]])
+    sums = running_sums(terms, decay, jnp.roll(ends, 1, axis=0))
+    return sums, jnp.where(ends[-1], 0, sums[-1])
+
+
+def _sum_by_doubling(sums: Array, decay: ArrayLike, cut: Array, reverse: bool) -> Array:
+    """Each round doubles the span of every sum (Hillis and Steele 1986)."""
+    span = 1
+    while span < len(sums):
+        further = jnp.where(cut, 0, decay * _shifted(sums, span, reverse))
+        sums, cut = (sums + further).astype(sums.dtype), cut | _shifted(cut, span, reverse)
+        # Fused into one kernel, the rounds would take twice as long to compile with each one.
+        sums, cut = jax.lax.optimization_barrier((sums, cut))
+        decay, span = decay * decay, 2 * span
+    return sums
+
+
+def _shifted(x: Array, span: int, reverse: bool) -> Array:
+    ends = (-span, span, 0) if reverse else (span, -span, 0)
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), [ends] + [(0, 0, 0)] * (x.ndim - 1))
+
+
+def _equations(jaxpr: Any) -> int:
+    return sum(1 + sum(map(_equations, jaxprs_in_params(each.params))) for each in jaxpr.eqns)

@@ -1,0 +1,176 @@
+"""What a run chooses for its machine, and how that is recorded. There are 4 devices."""
+
+import os
+import subprocess
+
+import chex
+import jax
+import pytest
+
+import jaxrl
+from jaxrl import runs
+from jaxrl.agents import PPO
+from jaxrl.cli import main
+from jaxrl.runs import contest, machine
+from jaxrl.runs.config import resolve
+from jaxrl.runs.folder import Folder
+from jaxrl.runs.plan import list_runs
+from jaxrl.training import program
+from jaxrl.training.program import Program
+from jaxrl.tuning import choice, devices
+from tests import tiny
+from tests.probes import Lottery
+from tests.tiny import ENV, outcome
+
+LONG = {"steps": 1e8, "num_envs": 64, "rollout_length": 64}
+TINY = tiny.SETTINGS | {"memory": "none", "steps": 240, "normalize_observations": False}
+
+
+class Own(PPO):
+    """May take no care of `axis_name`."""
+
+
+class Talkative(Lottery):
+    def step(self, *arguments):
+        jax.debug.callback(lambda: None, ordered=True)
+        return super().step(*arguments)
+
+
+def chosen(agent="ppo", env="CartPole-v1", file=None, **flags):
+    config = resolve(agent, env, file=file, flags=flags, tuned=False)
+    return machine.devices_for(config, list_runs(config))
+
+
+def train(folder, **changes):
+    return runs.run("ppo", ENV, folder, quiet=True, **TINY | changes)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (LONG, 4),
+        (LONG | {"num_envs": 63}, 3),
+        (LONG | {"num_envs": 61}, 1),
+        (LONG | {"num_envs": 24, "memory": "gru"}, 3),
+        (LONG | {"num_envs": 4, "rollout_length": 128}, 2),
+        (LONG | {"num_envs": 4, "rollout_length": 8}, 1),
+        (LONG | {"steps": 1e4}, 1),
+        (LONG | {"steps": 1e4, "seeds": 3}, 3),
+        (LONG | {"seeds": 9}, 4),
+        (LONG | {"devices": 1}, 1),
+        (LONG | {"agent": Own}, 1),
+        (LONG | {"env": Lottery()}, 4),
+        (LONG | {"env": Talkative()}, 1),
+        (LONG | {"env": "gymnasium:CartPole-v1"}, 1),
+    ],
+)
+def test_a_run_takes_the_cores_that_help_and_divide_its_batch(flags, expected):
+    assert chosen(**flags) == expected
+
+
+def test_a_recorded_choice_bends_but_a_flag_does_not():
+    recorded = {"devices": 8, "auto_devices": True}
+    assert [chosen(file=recorded, num_envs=n) for n in (8, 6, 5)] == [4, 3, 1]
+    assert chosen(file=recorded, devices=4, num_envs=6) == 4
+
+
+def test_the_choice_is_recorded_and_repeats_on_a_machine_with_fewer_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "worth_splitting", lambda *_: 2)
+    train(tmp_path / "first")
+    table = Folder(tmp_path / "first").read_table()
+    assert (table["devices"], table["auto_devices"], table["tuning"]) == (2, True, "default")
+    code = (
+        "import os, sys, jaxrl.cli; os.sched_getaffinity = lambda _: [0]; os.cpu_count = lambda: 1"
+    )
+    command = ["train", "ppo", "--env", ENV, "--config", tmp_path / "first" / "config.toml"]
+    flags = os.environ["XLA_FLAGS"].replace("--xla_force_host_platform_device_count=4 ", "")
+    subprocess.run(
+        [
+            tiny.JAXRL[0],
+            "-c",
+            f"{code}; sys.exit(jaxrl.cli.main())",
+            *command,
+            "--out",
+            tmp_path / "again",
+        ],
+        env=os.environ | {"XLA_FLAGS": flags},
+        cwd=tiny.ROOT,
+        check=True,
+    )
+    assert outcome(tmp_path / "again") == outcome(tmp_path / "first")
+
+
+def test_a_run_from_other_hardware_goes_on_and_says_what_it_lacks(tmp_path, capsys):
+    config = tmp_path / "config.toml"
+    config.write_text('devices = 64\nauto_devices = true\ntuning = "graphs"')
+    assert train(tmp_path / "run", config=config, num_envs=5)["runs"][0]["status"] == "finished"
+    warnings = capsys.readouterr().err
+    assert "used 64 devices" in warnings
+    assert "graphs is for other hardware" in warnings
+
+
+def test_runs_that_learn_in_turn_equal_the_plain_forms(tmp_path, monkeypatch):
+    monkeypatch.setattr(choice, "_WORK_IN_TURN", 1)
+    monkeypatch.setattr(choice, "usable_cores", lambda: 2)
+    agents = [PPO(num_envs=2, rollout_length=4)] * 4
+    assert Program(agents, [Lottery()] * 4, range(4), 2).tuning.runs_in_turn
+    for name in ("default", "plain"):
+        train(tmp_path / name, seeds=4, devices=2, tuning=name, optimizer="sgd")
+    for best in (False, True):
+        states = (jaxrl.load(each, run=3, best=best, env=ENV)[1] for each in tmp_path.iterdir())
+        chex.assert_trees_all_close(*states, atol=1e-5)
+
+
+def test_the_state_leaves_the_device_only_for_checkpoints_or_for_lack_of_room(
+    tmp_path, monkeypatch
+):
+    fetch, fetched = Program.fetch, []
+    monkeypatch.setattr(Program, "fetch", lambda *a: fetched.append(1) or fetch(*a))
+    settings = {"seeds": 3, "devices": 1, "log_every": 24}
+    train(tmp_path / "roomy", **settings)
+    assert len(fetched) == 2  # the latest and the best, after ten chunks
+    monkeypatch.setattr(program, "_ROOMY", 0)
+    train(tmp_path / "crowded", **settings)
+    assert outcome(tmp_path / "crowded") == outcome(tmp_path / "roomy")
+    _, rows = runs.logs.read_metrics(tmp_path / "roomy" / "metrics.csv")
+    for run in range(3):
+        own = [row for row in reversed(rows) if row["run"] == str(run) and int(row["episodes"])]
+        top = max(own, key=lambda row: float(row["episode_return"]))
+        best = jaxrl.load(tmp_path / "roomy", run=run, best=True, env=ENV)[1]
+        assert best.updates == int(top["update"])
+
+
+def test_tuning_drops_what_disagrees_and_train_uses_the_winner(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(devices.jax, "device_count", lambda: 1)
+    tanh = "jaxrl.tuning.activations._rational"
+    monkeypatch.setattr(
+        tanh, lambda x: jax.numpy.tanh(x) * (3 if choice.current().piece_rows is None else 1)
+    )
+    speeds = {"default": 1, "whole": 9, "unpaired": 1.01}
+
+    def speed(each):
+        return (
+            2
+            if "precision" in each.settings
+            else speeds[each.settings["tuning"]] * bool(each.speeds)
+        )
+
+    monkeypatch.setattr(contest.Candidate, "speed", property(speed))
+    shape = ["ppo", "--env", ENV, "--num-envs", "4", "--rollout-length", "8", "--hidden-sizes", "5"]
+    shape += ["--optimizer", "sgd"]
+    assert main(["bench", *shape, "--tune", "--steps", "64", "--repeats", "1"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in lines if "disagrees" in line] == ["whole"]
+    assert [line.split()[2] for line in lines if line.endswith("chosen")] == ["bfloat16"]
+
+    def precision(**flags):
+        flags |= {"num_envs": 4, "rollout_length": 8, "hidden_sizes": 5, "optimizer": "sgd"}
+        return machine.with_winner(resolve("ppo", ENV, flags=flags)).values["precision"]
+
+    assert precision(learning_rate=0.1, steps=5) == "bfloat16"
+    others = [{"precision": "float32"}, {"tuning": "default"}, {"epochs": 3}, {"seeds": 2}]
+    assert {precision(**flags) for flags in others} == {"float32"}
+    assert main(["train", *shape, "--steps", "32", "--out", str(tmp_path / "run")]) == 0
+    assert "precision bfloat16" in capsys.readouterr().err
+    assert Folder(tmp_path / "run").read_table()["precision"] == "bfloat16"
