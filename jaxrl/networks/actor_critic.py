@@ -90,10 +90,10 @@ class ActorCriticNetwork(nn.Module):
 
     @nn.nowrap
     def _has_twins(self) -> bool:
-        if not isinstance(self.value, Tower) or type(self.policy.core) is not Core:
+        parts: Any = self.policy, self.value
+        if {type(part) for part in parts} != {Tower} or type(self.policy.core) is not Core:
             return False
         policy, value = (
-            [part.clone(name=None) for part in (tower.torso, tower.core)]
-            for tower in (self.policy, self.value)
+            [part.clone(name=None) for part in (tower.torso, tower.core)] for tower in parts
         )
         return policy == value

@@ -56,10 +56,15 @@ def _with_moments_split(
     than for a vector, as Muon does, starts again from zeros.
     """
     missing = {name: x for name, x in shapes.items() if name not in arrays}
-    split, restarted = {}, set()
+    split: dict[str, np.ndarray] = {}
+    restarted = set()
     for name, vector in arrays.items():
         parts = {part: x for part, x in missing.items() if part.startswith(f"{name}.")}
-        if parts and ".optimizer_state." in name:
+        if ".optimizer_state." not in name:
+            continue
+        if name in shapes and vector.shape == (runs, shapes[name].size):
+            split[name] = vector.reshape(runs, *shapes[name].shape)  # the weights were one array
+        if parts:
             if vector.shape == (runs, sum(x.size for x in parts.values())):
                 split |= dict(zip(parts, split_like(vector, list(parts.values())), strict=True))
             else:

@@ -13,6 +13,7 @@ from jaxrl.runs.config import Config
 from jaxrl.runs.machine import devices_for
 from jaxrl.training.trainer import iterations_for
 from jaxrl.tuning.choice import PLAIN, using, variants
+from jaxrl.tuning.devices import free_devices
 
 # How far a candidate's first update may be from the plain form's, as a share of its length.
 TOLERANCE = {"float32": 0.05, "bfloat16": 0.25}
@@ -61,7 +62,7 @@ def _candidates(config: Config) -> list[dict[str, Any]]:
     """Each tuning on each number of devices worth trying, and the default one in bfloat16."""
     runs = checked_runs(config)
     counts = [devices_for(config, runs, steps=np.inf)]
-    if config.run.devices is None:
+    if config.run.devices is None and free_devices(None, runs[0].env.on_host):
         limits = (config.updated(devices=n, auto_devices=True) for n in (1, jax.device_count()))
         counts += [devices_for(limit, runs) for limit in limits]
     names = [name for name in variants() if name != "plain"]

@@ -20,9 +20,9 @@ from jaxrl.runs.folder import write_whole
 from jaxrl.settings import parse_values, settings_of
 from jaxrl.training.checks import check
 from jaxrl.training.program import select, stack
-from jaxrl.training.trainer import step_size
-from jaxrl.tuning.choice import Tuning, current, variants
-from jaxrl.tuning.devices import choose_devices, spare_cores, worth_splitting
+from jaxrl.training.trainer import count_of, step_size
+from jaxrl.tuning.choice import PLAIN, Tuning, current, variants
+from jaxrl.tuning.devices import choose_devices, free_devices, worth_splitting
 
 TUNED = ("tuning", "precision", "devices")  # what `jaxrl bench --tune` decides
 
@@ -33,27 +33,43 @@ def devices_for(config: Config, runs: list[Run], steps: float | None = None) -> 
     Args:
         steps: The length to plan for, in place of the config's.
     """
-    settings, on_host = config.run, runs[0].env.on_host
+    settings, run = config.run, runs[0]
     if settings.devices is not None and not settings.auto_devices:
         return settings.devices
-    most = min(spare_cores(on_host), settings.devices or jax.device_count())
-    if not most:
-        return choose_devices(None, len(runs), on_host)[0]
-    # Only our own agents are known to average over `axis_name` wherever they must.
-    if most > len(runs) and config.agent in AGENTS:
-        worth = settings.devices or _worth_splitting(runs[0], steps or settings.steps)
+    most = free_devices(settings.devices, run.env.on_host)
+    if most is None:
+        return choose_devices(None, len(runs), run.env.on_host)[0]
+    if most > len(runs) and may_split(config, run):
+        # One run's recorded number is a choice. For a sweep it is only the most that any wave took.
+        is_chosen = settings.devices is not None and len(runs) == _runs_in(config)
+        worth = most if is_chosen else _worth_splitting(run, steps or settings.steps)
         for devices in range(min(most, worth), len(runs), -1):
-            if _divides(runs[0], settings.steps, devices):
-                is_pure = config.env in env_names() or not _calls_python(runs[0])
-                return devices if is_pure else len(runs)
+            if _divides(run, settings.steps, devices):
+                return devices
     return min(most, len(runs))
+
+
+def may_split(config: Config, run: Run) -> bool:
+    """Only our own agents are known to average over `axis_name` wherever they must."""
+    return config.agent in AGENTS and (config.env in env_names() or not _calls_python(run))
+
+
+def with_devices_resumed(config: Config, waves: list[list[int]] | None) -> Config:
+    """With no choice on record no run was split, and none is now. Missing devices are left out."""
+    existing = jax.device_count()
+    if config.run.devices is None and free_devices(None, False):
+        smallest = min(map(len, waves or [[0]]))
+        return config.updated(devices=min(smallest, existing), auto_devices=True)
+    if (config.run.devices or 1) > existing:
+        return config.updated(auto_devices=True)
+    return config
 
 
 def with_choices_recorded(config: Config, waves: list[list[Run]]) -> Config:
     """Writes down what was left open, so that the config repeats the run on any machine."""
-    if config.run.tuning is None:
-        names = [name for name, tuning in variants().items() if tuning == current()]
-        config = config.updated(tuning=names[0] if names else "default")
+    config = config.updated(
+        tuning="plain" if current() == PLAIN else config.run.tuning or "default"
+    )
     if config.run.devices is None:
         devices = max(devices_for(config, wave) for wave in waves)
         config = config.updated(devices=devices, auto_devices=True)
@@ -76,13 +92,16 @@ def warn_of_missing_devices(config: Config) -> None:
 def tuning_for(config: Config, platform: str | None = None) -> Tuning:
     """The tricks that the config names. Those meant for other hardware give way to the default."""
     name, known = config.run.tuning, variants(platform)
-    if name is None:
+    if name is None or current() == PLAIN:
         return known["default"] if platform else current()
     if name not in known and "tuning" in config.flagged:
         raise BadInput(f"The tuning {name} is for other hardware. Choose from: {', '.join(known)}.")
     if name not in known:
         warn(f"The tuning {name} is for other hardware. Going on with the default.")
-    return known.get(name, known["default"])
+    tuning = known.get(name, known["default"])
+    if jax.process_count() > 1 and tuning.options not in ((), known["default"].options):
+        raise BadInput(f"Several processes cannot take the options of {name}. Use XLA_FLAGS.")
+    return tuning
 
 
 def cache_folder() -> Path:
@@ -97,7 +116,9 @@ def store_winner(config: Config, winner: Mapping[str, Any]) -> Path:
 
 def with_winner(config: Config) -> Config:
     """Applies what `jaxrl bench --tune` stored for this program, to the settings left open."""
-    if config.run.tuning is not None or not (path := _winner_path(config)).exists():
+    # Each host of a cluster has its own cache, and all must compile the same program.
+    is_open = config.run.tuning is None and current() != PLAIN and jax.process_count() == 1
+    if not is_open or not (path := _winner_path(config)).exists():
         return config
     known = settings_of(type(config.run)) | settings_of(type(config.prototype))
     stored = read_config(path)
@@ -118,16 +139,21 @@ def _winner_path(config: Config) -> Path:
         for name, value in config.program_settings().items()
         if name not in TUNED and not isinstance(value, float)
     }
-    runs = config.run.seeds * math.prod(map(len, config.sweep.values()))
+    runs = _runs_in(config)
     machine = jax.__version__, jax.devices()[0].device_kind, jax.device_count()
     program = config.agent, config.env, sorted(config.env_options.items()), shaping, runs
     name = hashlib.sha256(repr((machine, program)).encode()).hexdigest()[:16]
     return cache_folder() / "tuned" / f"{name}.toml"
 
 
+def _runs_in(config: Config) -> int:
+    return config.run.seeds * math.prod(map(len, config.sweep.values()))
+
+
 def _worth_splitting(run: Run, steps: float) -> int:
+    check(run.agent, run.env)
     agent, env = select(stack([(run.agent, run.env)]), 0)  # as a program will trace them
-    passes = getattr(run.agent, "epochs", 1) * (run.env.spec.agents or 1)
+    passes = count_of(run.agent, "epochs") * (run.env.spec.agents or 1)
     return worth_splitting(*step_size(agent, env), passes * steps)
 
 

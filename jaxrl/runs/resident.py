@@ -48,8 +48,11 @@ class Resident:
 
     def playable(self) -> TrainState:
         """A copy of all that evaluation reads, which leaves out the replay."""
-        agent = self.placed.agent.replace(per_env=None)
-        return self.program.fetch(self.placed.replace(agent=agent))
+        placed, saved = (
+            state.replace(agent=state.agent.replace(per_env=None))
+            for state in (self.placed, self.standing.latest)
+        )
+        return where(self.standing.healthy, self.program.fetch(placed), saved)
 
     def keep_as_best(self, better: np.ndarray) -> None:
         if better.any():

@@ -17,6 +17,7 @@ from jaxrl.runs.machine import (
     tuning_for,
     warn_of_missing_devices,
     with_choices_recorded,
+    with_devices_resumed,
     with_winner,
 )
 from jaxrl.runs.naming import AgentSource
@@ -94,15 +95,14 @@ def resume(
     if steps is not None:
         config = config.updated(steps=steps)
     runs = list_runs(config)
-    if devices is not None:
+    waves = paths.read_waves(len(runs))
+    if devices is None:
+        config = with_devices_resumed(config, waves)
+    else:
         config = config.updated(devices=devices, auto_devices=False)
-    elif config.run.devices is None:  # with no choice on record, no run was split
-        config = config.updated(devices=min(len(runs), jax.device_count()), auto_devices=True)
-    elif config.run.devices > jax.device_count():
-        config = config.updated(auto_devices=True)
     warn_of_missing_devices(config)
     with using(tuning_for(config)):
-        waves = paths.read_waves(len(runs)) or make_waves(config, runs)
+        waves = waves or make_waves(config, runs)
         for wave in waves:
             check_wave(config, [runs[number] for number in wave])
         return _execute(config, runs, waves, paths, display, callback, is_new=False)

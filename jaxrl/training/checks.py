@@ -63,7 +63,12 @@ def check_fits(needed: int, agent: Agent, env: Env) -> None:
 
 def footprint(agent: Agent, env: Env, state: TrainState, axis_name: str | None = None) -> int:
     """Estimates the bytes of one update from shapes alone: its arguments, results and the rest."""
-    traced = advance.trace(agent, env, state, jax.ShapeDtypeStruct((), jnp.float32), axis_name)
+    try:
+        traced = advance.trace(agent, env, state, jax.ShapeDtypeStruct((), jnp.float32), axis_name)
+    except KeyError:
+        if not isinstance(env, Likeness):
+            raise
+        return 2 * size_in_bytes(state)  # the agent reads stats, which only a running pool has
     results = len(jax.tree.leaves(traced.out_info[:2]))
     return size_in_bytes(state) + peak_bytes(traced.jaxpr.jaxpr, results)
 

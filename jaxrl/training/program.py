@@ -27,7 +27,7 @@ from jaxrl.training.trainer import handed_over, initial_state, stage_key, start_
 from jaxrl.tuning.choice import Tuning, current, for_program, using
 from jaxrl.tuning.compiler import compiler_options, hasty_options
 from jaxrl.tuning.devices import choose_devices
-from jaxrl.tuning.memory import device_memory, size_in_bytes
+from jaxrl.tuning.memory import device_memory, separate_memories, size_in_bytes
 from jaxrl.types import Actors, Agent, Env, PyTree, Stage, TrainState, Trajectory
 
 AXIS = "devices"
@@ -83,7 +83,8 @@ class Program:
     @functools.cached_property
     def donates(self) -> bool:
         """Whether a chunk overwrites its state, for want of room to keep earlier ones."""
-        return size_in_bytes(self.template) * self.runs > _ROOMY * device_memory() * self.devices
+        room = device_memory() * separate_memories(self.devices)
+        return size_in_bytes(self.template) * self.runs > _ROOMY * room
 
     @functools.cached_property
     def tuning(self) -> Tuning:
@@ -100,7 +101,8 @@ class Program:
         """One run's bytes on one device, estimated. Raises `BadInput` if they do not fit."""
         agent, env = select((self.agents, self.envs), 0)
         needed = self._on_one_device(footprint, traceable(env))
-        check_fits(needed, agent, env)
+        sharing = self.devices // separate_memories(self.devices) if self.splits_envs else 1
+        check_fits(needed * sharing, agent, env)
         return needed
 
     def init(self, index: int = 0, stage: Stage | None = None, previous: Any = None) -> TrainState:

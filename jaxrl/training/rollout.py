@@ -109,7 +109,7 @@ def _due(env: Env, timestep: TimeStep, time: Array) -> Array:
 def _tally_window(episode: dict[str, Array], steps: TimeStep) -> tuple[Any, Array, Any]:
     after = jax.tree.map(lambda x: x[1:], steps)
     figures, ended = tally(dict.fromkeys(episode, jnp.float32(0)), ~steps.last[:-1], after)
-    carried = {}
-    for name, so_far in episode.items():
-        figures[name], carried[name] = episode_sums(so_far, figures[name], ended)
+    carried = dict(episode)
+    for name in sorted(episode.keys() - after.stats):  # an environment's own figure is no sum
+        figures[name], carried[name] = episode_sums(episode[name], figures[name], ended)
     return carried, ended, figures

@@ -81,7 +81,13 @@ def step_size(agent: Agent, env: Env) -> tuple[int, int]:
     state = initial_state.eval_shape(agent, env, np.zeros(2, np.uint32))
     rows = math.prod(agent.batch_shape(env.spec)) * (env.spec.agents or 1)
     weights = sum(x.size for x in weights_of(state.agent.shared))
-    return weights, rows // getattr(agent, "minibatches", 1)
+    return weights, rows // count_of(agent, "minibatches")
+
+
+def count_of(agent: Agent, name: str) -> int:
+    """A setting such as "epochs", or 1 if the agent has no such number."""
+    count = getattr(agent, name, 1)
+    return count if isinstance(count, int) and count > 0 else 1
 
 
 def stage_key(key: Array, index: int) -> Array:

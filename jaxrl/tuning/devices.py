@@ -17,10 +17,14 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def spare_cores(on_host: bool) -> int:
-    """The devices that a run may take unasked. A host environment needs the cores itself."""
-    is_free = jax.default_backend() == "cpu" and jax.process_count() == 1 and not on_host
-    return jax.device_count() if is_free else 0
+def free_devices(limit: int | None, on_host: bool) -> int | None:
+    """The most devices that a run may choose among, or None if it has no choice.
+
+    With no limit given, those are a CPU's cores. A host environment needs the cores itself.
+    """
+    if on_host or jax.process_count() > 1 or (limit is None and jax.default_backend() != "cpu"):
+        return None
+    return min(limit or jax.device_count(), jax.device_count())
 
 
 def worth_splitting(weights: int, step_rows: int, run_rows: float) -> int:
@@ -34,7 +38,7 @@ def choose_devices(wanted: int | None, runs: int, on_host: bool) -> tuple[int, b
     """How many devices to use, and whether they split each run's environments or the runs."""
     existing, processes = jax.device_count(), jax.process_count()
     if wanted is None:
-        wanted = max(1, min(spare_cores(on_host), runs))
+        wanted = min(free_devices(None, on_host) or 1, runs)
         if processes > 1:
             wanted = processes if on_host else existing
     if wanted > existing:

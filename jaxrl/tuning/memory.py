@@ -103,13 +103,13 @@ def _computed(
     equation: Any, sources: list[_Value], inner: list[Any], values: dict[Any, _Value]
 ) -> list[_Value]:
     name = equation.primitive.name
-    is_call, casts_in_products = name in _LIBRARY_CALLS | _LOOPS, current().products == "gpu"
+    is_call, on_gpu = name in _LIBRARY_CALLS | _LOOPS, current().products == "gpu"
     for source in sources[: None if is_call else name == "gather"]:
-        source.stored |= not (source.is_cast and name == "dot_general" and casts_in_products)
+        source.stored |= not (source.is_cast and name == "dot_general" and on_gpu)
     arrays = tuple(source for source in sources if source.size)
     scratch = max(map(peak_bytes, inner), default=0) if name in _LOOPS else 0
-    stored = is_call or name.startswith(_KEEP_RESULT)
-    results = []
+    stored = is_call or name.startswith(_KEEP_RESULT) or (name == "concatenate" and not on_gpu)
+    results: list[_Value] = []
     for variable in equation.outvars:
         aval = variable.aval
         size = size_in_bytes(aval) if hasattr(aval, "shape") else 0

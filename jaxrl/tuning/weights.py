@@ -40,8 +40,8 @@ def as_stepped(params: Any, optimizer: Optimizer) -> tuple[Any, Callable[[Any], 
 
 def arranged_like(state: Any, like: Any) -> Any:
     """An optimiser state with its trees of moments joined or its vectors split, as in `like`."""
-    given, wanted = jax.tree.structure(state), jax.tree.structure(like)
-    if given.num_nodes > wanted.num_nodes:
+    structures: Any = jax.tree.structure(state), jax.tree.structure(like)
+    if structures[0].num_nodes > structures[1].num_nodes:
         return jax.tree.map(lambda x, tree: ravel_pytree(tree)[0].reshape(x.shape), like, state)
     return jax.tree.map(split_like, state, like)
 
@@ -49,11 +49,10 @@ def arranged_like(state: Any, like: Any) -> Any:
 def split_like(vector: Any, like: Any) -> Any:
     """Cuts the last axis into arrays with the shapes in `like`. Other axes stay in front."""
     shapes, structure = jax.tree.flatten(like)
-    if structure.num_nodes == 1:
+    if hasattr(like, "shape"):
         return vector.reshape(like.shape)
     ends = np.cumsum([x.size for x in shapes])
     parts = [vector[..., end - x.size : end] for x, end in zip(shapes, ends, strict=True)]
     pairs = zip(parts, shapes, strict=True)
-    return structure.unflatten(
-        part.reshape(*vector.shape[:-1], *x.shape).astype(x.dtype) for part, x in pairs
-    )
+    arrays = [part.reshape(*vector.shape[:-1], *x.shape).astype(x.dtype) for part, x in pairs]
+    return jax.tree.unflatten(structure, arrays)

@@ -109,6 +109,7 @@ def test_ppo_solves_cartpole_with_its_preset(jaxrl, tmp_path):
         ("plot", "at least one"),
         ("bench ppo --env CartPole-v1 --num-envs 4,0", "at least 1"),
         ("bench ppo --env CartPole-v1 --compile-for h10", "Did you mean 'h100'"),
+        ("bench ic3net --env CartPole-v1", "needs a multi-agent environment"),
         ("bench ppo --env CartPole-v1 --compile-for h100 --devices 2", "has no effect"),
         ("bench ppo --env CartPole-v1 --compile-for h100 --tune", "needs the device itself"),
         ("bench ppo --env CartPole-v1 --tune --tuning plain", "has no effect"),

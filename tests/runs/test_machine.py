@@ -174,3 +174,34 @@ def test_tuning_drops_what_disagrees_and_train_uses_the_winner(tmp_path, monkeyp
     assert main(["train", *shape, "--steps", "32", "--out", str(tmp_path / "run")]) == 0
     assert "precision bfloat16" in capsys.readouterr().err
     assert Folder(tmp_path / "run").read_table()["precision"] == "bfloat16"
+
+
+def test_a_wave_is_split_only_if_it_would_have_been_before_the_choice_was_recorded():
+    config = resolve("ppo", "CartPole-v1", flags={"seeds": 3, "steps": 1e4}, tuned=False)
+    waves = [list_runs(config)[:2], list_runs(config)[2:]]
+    recorded = machine.with_choices_recorded(config, waves)
+    assert [machine.devices_for(recorded, wave) for wave in waves] == [2, 1]
+
+
+def test_a_run_with_no_choice_on_record_is_resumed_unsplit():
+    config = resolve("ppo", "CartPole-v1", flags=LONG | {"seeds": 2}, tuned=False)
+    resumed = machine.with_devices_resumed(config, [[0], [1]])
+    assert machine.devices_for(resumed, list_runs(config)[:1]) == 1
+
+
+def test_accelerators_are_taken_only_when_asked_for(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert (chosen(**LONG), chosen(**LONG, devices=8, auto_devices=True)) == (1, 4)
+
+
+def test_the_plain_switch_wins_over_a_recorded_tuning():
+    with jaxrl.tuning.plain():
+        assert machine.tuning_for(resolve("ppo", ENV, file={"tuning": "whole"})) == choice.PLAIN
+
+
+def test_cores_that_split_a_run_share_one_memory(monkeypatch):
+    four = Program([PPO()], [Lottery()], [0], 4)
+    each = four.footprint()
+    monkeypatch.setattr("jaxrl.training.checks.device_memory", lambda: 3 * each)
+    with pytest.raises(jaxrl.BadInput, match="GiB of memory"):
+        four.footprint()

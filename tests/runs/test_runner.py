@@ -16,6 +16,7 @@ import jaxrl
 from jaxrl import runs
 from jaxrl.agents import PPO, IC3Net
 from jaxrl.runs import plan
+from jaxrl.runs.checkpoints import Saved
 from jaxrl.runs.folder import Folder
 from jaxrl.runs.wave import Wave
 from jaxrl.training.trainer import initial_state
@@ -372,3 +373,9 @@ def test_a_users_optimiser_that_was_stored_flat_still_loads(tmp_path, name):
     if name == "adam":
         moments = jax.flatten_util.ravel_pytree(now.optimizer_state[0].nu)[0]
         np.testing.assert_array_equal(moments, then.optimizer_state[0].nu)
+
+
+def test_the_flat_moments_of_a_lone_array_get_its_shape_back():
+    saved = Saved({"latest.optimizer_state.mu": np.arange(6.0)[None]}, {})
+    tree = saved.tree("latest", {"optimizer_state": {"mu": np.zeros((2, 3))}}, 1)
+    assert tree["optimizer_state"]["mu"].tolist() == [[[0, 1, 2], [3, 4, 5]]]

@@ -172,3 +172,16 @@ def test_persistent_state_survives_resets_and_reaches_evaluation():
     np.testing.assert_allclose(state.actors.env_state[0].value, [before[0] + 6] * 5, 1e-6)
     scores = jaxrl.evaluate(Crowd(), state, Tally(), KEY, 3)
     np.testing.assert_allclose(scores["return"], 2 * before[0] + 7 + 8, 1e-6)
+
+
+def test_an_environments_own_length_is_read_and_not_summed():
+    class Measured(Clock):
+        def reset(self, *arguments):
+            state, row = super().reset(*arguments)
+            return state, row.replace(stats={"length": jnp.float32(0)})
+
+        def step(self, *arguments):
+            state, row = super().step(*arguments)
+            return state, row.replace(stats={"length": jnp.float32(7)})
+
+    assert jaxrl.train(Idle(), Measured(), KEY, 8)[1]["episode_length"].tolist() == [7]

@@ -66,3 +66,17 @@ def test_a_host_environment_is_refused_before_its_pool_starts(monkeypatch):
     agent = jaxrl.agents.PPO(num_envs=2**13, hidden_sizes=(2**22, 1))
     with pytest.raises(jaxrl.BadInput, match="GiB of memory"):
         jaxrl.init(agent, env, jax.random.key(0))
+
+
+def test_an_agent_may_read_stats_that_only_a_running_pool_has():
+    pytest.importorskip("envpool")
+
+    class Reader(jaxrl.agents.A2C):
+        minibatches = None
+
+        def learn(self, state, trajectory, *_):
+            return state, {"raw": trajectory.after.stats["reward"].sum()}
+
+    agent, env = Reader(num_envs=1, hidden_sizes=(), torso="mlp"), jaxrl.make_env("envpool:Pong-v5")
+    assert jaxrl.init(agent, env, jax.random.key(0)).updates == 0
+    assert jaxrl.training.trainer.count_of(agent, "minibatches") == 1
