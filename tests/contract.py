@@ -182,7 +182,7 @@ def _run(program, state, start, end):
     totals = Standing.at_start(state).device_totals(program.metric_names(state))
     placed, totals = program.run(program.place(state), totals, (start, end, UPDATES))
     assert not totals.fault.any()
-    if program.splits_envs:
+    if program.sharding.splits_envs:
         replicas = jax.device_get(placed.agent.shared)
         assert all(_equal(select(replicas, 0), select(replicas, d)) for d in range(program.devices))
     return program.fetch(placed)

@@ -94,7 +94,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="*", choices=list(TASKS))
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--patience", type=float, default=3.2, help="times jaxrl's median")
+    parser.add_argument("--peer-seeds", type=int, help="fewer for rejax, whose runs take longer")
+    parser.add_argument("--patience", type=float, default=3.1, help="times jaxrl's median")
     parser.add_argument("--home", type=Path, default=HOME)
     parser.add_argument("--out", type=Path, help="a CSV file for the figures")
     options = parser.parse_args()
@@ -106,8 +107,9 @@ def main() -> None:
         for whose, settings in (task.published | {"our": resolve("ppo", env).values}).items():
             field[f"rejax, {whose} settings"] = [*rejax, *given, "--settings", json.dumps(settings)]
         for name, command in field.items():
-            seconds, steps = zip(*seeds(command, task, options.seeds, limit), strict=True)
-            unrun = [math.inf] * (options.seeds - len(seconds))
+            count = options.seeds if name == "jaxrl" else options.peer_seeds or options.seeds
+            seconds, steps = zip(*seeds(command, task, count, limit), strict=True)
+            unrun = [math.inf] * (count - len(seconds))
             median = statistics.median([*seconds, *unrun])
             rows.append(
                 {"env": env, "score": task.score, "contestant": name}

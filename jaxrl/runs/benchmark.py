@@ -159,7 +159,7 @@ def _program(runs: list[Run], devices: int | None, wrapper: Any = lambda x: x) -
 
 
 def _estimate(program: Program) -> int:
-    return program.footprint() * program.runs_on_a_device
+    return program.footprint() * program.sharding.runs_on_a_device
 
 
 def _shape(runs: list[Run], program: Program) -> dict[str, Any]:

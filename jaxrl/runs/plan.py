@@ -64,7 +64,7 @@ def make_waves(config: Config, runs: list[Run]) -> list[list[int]]:
         needed = max(program.footprint() for _, program in programs)
         first = programs[0][1]
         # Split over devices, a run takes its footprint on each of them.
-        needed *= first.devices if first.splits_envs else 1
+        needed *= first.sharding.parts_of_a_run
         memories = separate_memories(first.devices)
         size = min(size, max(1, device_memory() * memories // (2 * needed + 1)))
         waves += [group[start : start + size] for start in range(0, len(group), size)]

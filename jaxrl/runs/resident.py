@@ -58,7 +58,9 @@ class Resident:
         if better.any():
             keeps_others = (self.improved & ~better).any()
             best = (
-                self.program.where(better, self.placed, self.best) if keeps_others else self.placed
+                self.program.sharding.where(better, self.placed, self.best)
+                if keeps_others
+                else self.placed
             )
             self.best, self.improved = self.program.held(best), self.improved | better
 

@@ -1,8 +1,4 @@
-"""Several runs, on several devices, as one compiled program. Only this module calls `pmap`.
-
-On the host every array is NumPy with a leading axis over runs, whatever the devices. That is the
-form in which states are saved, so a checkpoint does not depend on how many devices wrote it.
-"""
+"""Several runs, on several devices, as one compiled program."""
 
 import contextlib
 import functools
@@ -15,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
 from jaxrl.callbacks import surfaced
 from jaxrl.training.checks import check_fits, footprint, traceable
@@ -23,14 +18,13 @@ from jaxrl.training.chunk import Totals, metric_names, run_chunk
 from jaxrl.training.evaluation import evaluate
 from jaxrl.training.keys import pack
 from jaxrl.training.loop import advance, collect
+from jaxrl.training.sharding import Sharding
 from jaxrl.training.trainer import handed_over, initial_state, stage_key, start_actors, step_size
 from jaxrl.tuning.choice import Tuning, current, for_program, using
 from jaxrl.tuning.compiler import compiler_options, hasty_options
-from jaxrl.tuning.devices import choose_devices
 from jaxrl.tuning.memory import device_memory, separate_memories, size_in_bytes
 from jaxrl.types import Actors, Agent, Env, PyTree, Stage, TrainState, Trajectory
 
-AXIS = "devices"
 Span = tuple[int, int, int]  # from one iteration up to another, of a total
 _ROOMY = 1 / 8  # of a device's memory: a state this small can be there three times over
 
@@ -61,8 +55,8 @@ class Program:
         devices: int | None,
     ) -> None:
         self.runs, self.on_host = len(seeds), envs[0].on_host
-        self.devices, self.splits_envs = choose_devices(devices, self.runs, self.on_host)
-        self.runs_on_a_device = self.runs if self.splits_envs else -(-self.runs // self.devices)
+        self.sharding = Sharding(self.runs, devices, self.on_host)
+        self.devices = self.sharding.devices
         self.agents = jax.tree.map(lambda x: x.astype(np.float32), stack(agents))
         self.envs = stack(envs)
         # The data of jax.random.PRNGKey(seed), so that a seed means the same here and in Python.
@@ -92,7 +86,10 @@ class Program:
         agent, env = select((self.agents, self.envs), 0)
         rows, work = self.runs * math.prod(agent.batch_shape(env.spec)), 0
         # Taking runs in turn would copy a replay at every update.
-        if self.runs_on_a_device > 1 and size_in_bytes(self.template.agent.per_env) < 2**20:
+        if (
+            self.sharding.runs_on_a_device > 1
+            and size_in_bytes(self.template.agent.per_env) < 2**20
+        ):
             work = math.prod(step_size(agent, env))
         with using(self._given_tuning):
             return for_program(rows, self.devices, work)
@@ -101,8 +98,8 @@ class Program:
         """One run's bytes on one device, estimated. Raises `BadInput` if they do not fit."""
         agent, env = select((self.agents, self.envs), 0)
         needed = self._on_one_device(footprint, traceable(env))
-        sharing = self.devices // separate_memories(self.devices) if self.splits_envs else 1
-        check_fits(needed * sharing, agent, env)
+        parts = self.sharding.parts_of_a_run
+        check_fits(needed * parts // separate_memories(parts), agent, env)
         return needed
 
     def init(self, index: int = 0, stage: Stage | None = None, previous: Any = None) -> TrainState:
@@ -128,7 +125,7 @@ class Program:
 
     def place(self, state: TrainState) -> TrainState:
         """Lays a state out over this process's devices."""
-        placed = self._scatter(state, _per_env(state))
+        placed = self.sharding.scatter(state)
         if self.on_host:
             leading = (None,) * (1 + (self.devices > 1))
             placed = placed.replace(actors=select(self._host_actors(state), leading))
@@ -137,41 +134,31 @@ class Program:
     def fetch(self, placed: TrainState) -> TrainState:
         """The reverse of `place`. A host environment's actors are left out."""
         state = placed.replace(actors=None) if self.on_host else placed
-        return self._gather(state, _per_env(state))
+        return self.sharding.gather(state)
 
     def env_steps(self, placed: TrainState) -> np.ndarray:
         """Each run's count, without fetching the rest."""
-        high, low = self._gather(placed.env_steps)
+        high, low = self.sharding.gather(placed.env_steps)
         return high.astype(np.int64) * 2**30 + low
 
     def held(self, placed: TrainState) -> TrainState:
         """The same state, safe from the next chunk. It leaves the devices only for lack of room."""
         return jax.tree.map(np.array, placed) if self.donates else placed
 
-    def where(self, chosen: np.ndarray, these: TrainState, others: TrainState) -> TrainState:
-        """Takes the `chosen` runs from one placed state, and the rest from another."""
-        return _where(self._scatter(chosen), these, others)
-
     def chunk(self) -> Any:
         """The function that `run` compiles. It takes a placed state and then `arguments`."""
-        axis_name = AXIS if self.splits_envs else None
-        each = self.runs_on_a_device
+        axis_name, each = self.sharding.axis_name, self.sharding.runs_on_a_device
 
         def on_device(state: TrainState, agent: Agent, env: Env, totals: Totals, span: Any) -> Any:
             chunk = functools.partial(run_chunk, span=span, axis_name=axis_name)
             with using(self.tuning):
                 return _over_runs(lambda *one: chunk(*one), each)(agent, env, state, totals)
 
-        donated = (0,) if self.donates else ()
-        if self.devices == 1:
-            return jax.jit(on_device, donate_argnums=donated)
-        return jax.pmap(on_device, AXIS, donate_argnums=donated, devices=self._device_list())
+        return self.sharding.mapped(on_device, (0,) if self.donates else ())
 
     def arguments(self, totals: Totals, span: Span) -> tuple[Any, ...]:
-        spans = np.array(span, np.int32)
-        if self.devices > 1:
-            spans = np.tile(spans, (self.devices // jax.process_count(), 1))
-        return *self._settings, self._scatter(totals), spans
+        spans = self.sharding.repeated(np.array(span, np.int32))
+        return *self._settings, self.sharding.scatter(totals), spans
 
     def start_compiling(self) -> None:
         """Compiles the chunk on another thread, while this one prepares the state."""
@@ -205,7 +192,7 @@ class Program:
         self.compile(placed, totals)
         arguments = self.arguments(totals, span)
         placed, totals, self._window = surfaced(self.compiled, placed, *arguments)
-        return placed, self._gather(totals)
+        return placed, self.sharding.gather(totals)
 
     def window(self, run: int, state: TrainState, progress: float) -> Trajectory:
         """The batch that one run collects from its `state`; on the host, the latest batch."""
@@ -263,13 +250,9 @@ class Program:
             self._actors = start_actors(agent, env, stage_key(key, int(updates)), indices)
         return self._actors
 
-    def _device_list(self) -> list[Any]:
-        each = self.devices // jax.process_count()
-        return [d for p in range(jax.process_count()) for d in jax.local_devices(p)[:each]]
-
     @functools.cached_property
     def _settings(self) -> tuple[Agent, Env]:
-        return self._scatter((self.agents, self.envs))
+        return self.sharding.scatter((self.agents, self.envs))
 
     def _on_one_device(self, inspect: Callable[..., Any], env: Env) -> Any:
         """`inspect(agent, env, state, axis_name)` for one run's share of one device, abstractly.
@@ -278,52 +261,16 @@ class Program:
         """
         agent, key = select((self.agents, self.keys), 0)
         whole, found = initial_state.eval_shape(agent, env, key), []
-        parts, tuning = self.devices if self.splits_envs else 1, self.tuning
-
-        def share(x: Any, is_per_env: bool) -> jax.Array:
-            shape = (x.shape[0] // parts, *x.shape[1:]) if is_per_env else x.shape
-            return jnp.zeros(shape, x.dtype)
+        tuning, sharding = self.tuning, self.sharding
 
         def on_device(_: Any) -> None:
-            state = jax.tree.map(share, whole, _per_env(whole))
             settings = jax.tree.map(jnp.zeros_like, (agent, env))
+            state = sharding.blank_share(whole)
             with using(tuning):
-                found.append(inspect(*settings, state, AXIS if self.splits_envs else None))
+                found.append(inspect(*settings, state, sharding.axis_name))
 
-        if self.devices > 1:
-            on_device = jax.pmap(on_device, AXIS, devices=self._device_list())
-        jax.eval_shape(on_device, np.zeros(self.devices // jax.process_count()))
+        jax.eval_shape(sharding.mapped(on_device), sharding.repeated(np.zeros(1)))
         return found[0]
-
-    def _scatter(self, tree: PyTree, per_env: PyTree = None) -> PyTree:
-        """[runs, ...] -> [local devices, runs on each, ...]; with one device, as it is."""
-        if self.devices == 1:
-            return jax.tree.map(np.array, tree)
-        count, local = self.devices, self.devices // jax.process_count()
-
-        def scatter(x: np.ndarray, is_per_env: bool) -> np.ndarray:
-            if not self.splits_envs:
-                # Devices need equal shares, so the first runs are repeated to fill the last one.
-                x = x[np.resize(np.arange(self.runs), (count, -(-self.runs // count)))]
-            else:
-                x = np.stack(np.split(x, count, axis=1) if is_per_env else [x] * count)
-            return x[jax.process_index() * local :][:local]
-
-        return jax.tree.map(scatter, tree, _flags(tree, False) if per_env is None else per_env)
-
-    def _gather(self, tree: PyTree, per_env: PyTree = None) -> PyTree:
-        if jax.process_count() > 1:
-            tree = multihost_utils.process_allgather(tree, tiled=True)
-
-        def gather(array: Any, is_per_env: bool) -> np.ndarray:
-            x = np.array(array)  # a copy, because a view would keep the buffer from being donated
-            if self.devices == 1:
-                return x
-            if not self.splits_envs:
-                return np.concatenate(x)[: self.runs]
-            return np.concatenate(x, axis=1) if is_per_env else x[0]
-
-        return jax.tree.map(gather, tree, _flags(tree, False) if per_env is None else per_env)
 
 
 def _over_runs(function: Callable[..., Any], runs: int) -> Callable[..., Any]:
@@ -331,19 +278,3 @@ def _over_runs(function: Callable[..., Any], runs: int) -> Callable[..., Any]:
     if runs > 1:
         return jax.vmap(function)
     return lambda *arguments: select(function(*select(arguments, 0)), None)
-
-
-@jax.jit
-def _where(chosen: jax.Array, these: PyTree, others: PyTree) -> PyTree:
-    return jax.tree.map(lambda x, y: jnp.where(chosen.T, x.T, y.T).T, these, others)
-
-
-def _flags(tree: PyTree, value: bool) -> PyTree:
-    return jax.tree.map(lambda _: value, tree)
-
-
-def _per_env(state: TrainState) -> TrainState:
-    """Which arrays of a state have an axis over environments."""
-    flags = _flags(state, False)
-    agent = flags.agent.replace(per_env=_flags(state.agent.per_env, True))
-    return flags.replace(agent=agent, actors=_flags(state.actors, True))

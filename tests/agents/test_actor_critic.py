@@ -111,6 +111,6 @@ def test_a_feed_forward_critic_stays_out_of_the_rollout():
     agent, env = PPO(**SMALL), Clock()
     state = jax.eval_shape(lambda: jaxrl.init(agent, env, KEY))
     acting = jax.jit(collect).lower(agent, env, state, 0.0).as_text(debug_info=True)
-    assert "/policy/torso" in acting
-    assert "/value/torso" not in acting
+    assert "/policy.encode/torso" in acting
+    assert "/value.encode/torso" not in acting
     assert "callback" not in str(advance.trace(agent, env, state, jnp.float32(0), None).jaxpr)
