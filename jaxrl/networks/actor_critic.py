@@ -96,4 +96,4 @@ class ActorCriticNetwork(nn.Module):
         policy, value = (
             [part.clone(name=None) for part in (tower.torso, tower.core)] for tower in parts
         )
-        return policy == value
+        return policy == value and bool(self.policy.trunk_variables()["params"])
