@@ -11,7 +11,6 @@ from jaxrl.tuning.columns import laid_out, outer_sum
 _GPU_NARROW = 8  # inputs or outputs, as in a first layer or a head
 _GPU_TINY = 2**19  # multiplications in one step of a rollout
 _CPU_NARROW = 4
-_CPU_FEW_ENVS = 16
 _CPU_SMALL = 2**15  # entries in an operand
 
 
@@ -34,12 +33,7 @@ def product(x: Array, kernel: Array) -> Array:
         return outer_sum(x.T, kernel) if is_short else _multiply_and_sum(x, kernel)
     if tuning.products != "cpu" or not isinstance(x.shape[0], int):  # symbolic in an export
         return x @ kernel
-    if (
-        tuning.acting is not None
-        and tuning.acting <= _CPU_FEW_ENVS
-        and kernel.shape[1] <= _CPU_NARROW
-    ):
-        return (x[:, None] * kernel.T).sum(-1)
+    # No multiply-and-sum here: on a CPU, jax 0.10.2 compiles it wrongly for some shapes.
     is_cheap = len(x) * max(kernel.shape) <= _CPU_SMALL or min(kernel.shape) <= _CPU_NARROW
     return _transposing_product(x, kernel) if is_cheap else x @ kernel
 

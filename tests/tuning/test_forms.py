@@ -17,6 +17,7 @@ from jaxrl.tuning import plain, scans, softmax
 from jaxrl.tuning.activations import tanh
 from jaxrl.tuning.choice import PLAIN, TuningName, acting, current, default_for, using, variants
 from jaxrl.tuning.minibatches import gatherer
+from jaxrl.tuning.products import affine
 from jaxrl.tuning.tables import scan_tabulated
 from tests.tiny import ROOT
 
@@ -123,6 +124,23 @@ def test_products_and_their_derivatives(form, inputs, outputs):
         return acted, jax.grad(total, (0, 1))(*arguments), jax.hessian(total, 1)(*arguments)
 
     assert_agrees(CPU.replace(products=form), everything, x, kernel, atol=1e-4)
+
+
+@pytest.mark.parametrize("form", ["cpu", "columns"])
+@pytest.mark.parametrize("runs", [1, 3])
+def test_a_cpu_compiles_the_products_of_many_rows_rightly(form, runs):
+    rng = np.random.default_rng(0)
+    shapes = [(125, 27, 3), (245, 36, 4), (1, 64, 2), (300, 3, 64), (256, 64, 64), (999, 64, 1)]
+    cases = [[rng.random((runs, *s), "f") for s in ((r, i), (i, o), (o,))] for r, i, o in shapes]
+
+    def derivatives(*case):
+        with acting(1):
+            acted = affine(*case)
+        return acted, jax.grad(lambda *case: (affine(*case) ** 2).mean(), (0, 1, 2))(*case)
+
+    assert_agrees(
+        CPU.replace(products=form), lambda c: [jax.vmap(derivatives)(*x) for x in c], cases
+    )
 
 
 def test_convolutions():
