@@ -15,6 +15,7 @@ import statistics
 import subprocess
 import sys
 import venv
+from operator import truediv
 from pathlib import Path
 
 from worker import CPU, GPU, Workload
@@ -56,7 +57,6 @@ def contestants(home: Path, cuda: bool, everyone: bool) -> dict[str, Contestant]
     sb3 = install(home / "sb3", ["torch==2.13.0"], ["stable-baselines3>=2.7,<3"])
     return field | {
         "jaxrl.train": (ours, {"ROUTE": "train"}),
-        "jaxrl.train in a jit with no options": (ours, {"ROUTE": "jit"}),
         "Stable-Baselines3": ([sb3, str(HERE / "run_sb3.py")], {}),
     }
 
@@ -80,7 +80,7 @@ def trial(process: subprocess.Popen, scored: bool = False) -> dict:
 
 def race(field: dict[str, Contestant], workload: Workload, repeats: int) -> list[dict]:
     """Compiles each contestant, then alternates their trials."""
-    if workload.seeds > 1 or "MinAtar" in workload.env:
+    if workload.seeds > 1 or workload.env != "CartPole-v1":
         field = {name: each for name, each in field.items() if name != "Stable-Baselines3"}
     with contextlib.ExitStack() as stack:
         processes, compiled = {}, {}
@@ -99,9 +99,8 @@ def race(field: dict[str, Contestant], workload: Workload, repeats: int) -> list
             "steps_per_second": round(statistics.median(speeds[name])),
             "lowest": round(min(speeds[name])),
             "highest": round(max(speeds[name])),
-            "times_rejax": round(
-                statistics.median(speeds[name]) / statistics.median(speeds["rejax"]), 2
-            ),
+            # Within one round the machine is about equally busy, so ratios are taken first.
+            "times_rejax": round(statistics.median(map(truediv, speeds[name], speeds["rejax"])), 2),
             "compile_seconds": round(compiled[name], 1),
             "final_return": round(trials[name][-1]["score"], 1),
         }
@@ -146,7 +145,7 @@ def main() -> None:
     mode.add_argument("--count", action="store_true", help="count their launches, with no GPU")
     parser.add_argument("--rehearse", action="store_true", help="shorten them, and need no GPU")
     parser.add_argument("--only", nargs="*", choices=list(CPU | GPU))
-    parser.add_argument("--repeats", type=int, help="trials of each workload: 7, or 3 with --gpu")
+    parser.add_argument("--repeats", type=int, help="trials of each workload: 11, or 3 with --gpu")
     parser.add_argument("--home", type=Path, default=HOME)
     parser.add_argument("--out", type=Path, help="a CSV file for the figures")
     options = parser.parse_args()
@@ -154,7 +153,7 @@ def main() -> None:
     workloads = GPU if for_gpu else CPU
     cuda = options.count or (options.gpu and not options.rehearse)
     field, rows = contestants(options.home, cuda, everyone=not for_gpu), []
-    repeats = options.repeats or (1 if options.rehearse else 3 if options.gpu else 7)
+    repeats = options.repeats or (1 if options.rehearse else 3 if options.gpu else 11)
     for name in options.only or workloads:
         workload = (CPU | GPU | workloads)[name]
         if options.rehearse:

@@ -1,7 +1,6 @@
 """jaxrl as a contestant. ROUTE says how it is compiled:
 
 train    `jaxrl.train` on one device; for several seeds, in a `jax.jit` with its compiler options
-jit      `jaxrl.train` inside a `jax.jit` with no options
 default  the command line's program, on the devices that it chooses for a long run
 """
 
@@ -55,12 +54,11 @@ def prepare(workload: Workload) -> Trial:
 
     many = workload.seeds > 1
     keys = jax.random.split(KEY, workload.seeds) if many else KEY
-    if ROUTE == "train" and not many:
+    if not many:
         program = train
         train(keys)  # returns once it has compiled, and trains on in the background
     else:
-        options = jaxrl.training.compiler_options() if ROUTE == "train" else None
-        program = jax.jit(jax.vmap(train) if many else train).lower(keys).compile(options)
+        program = jax.jit(jax.vmap(train)).lower(keys).compile(jaxrl.training.compiler_options())
 
     def through_train() -> tuple[float, object]:
         state, metrics = program(keys)

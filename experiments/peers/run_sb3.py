@@ -5,7 +5,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from worker import LEARNING_RATE, Trial, Workload, serve
 
-_SHORTER = 16  # its trials are this many times shorter, as it is so much slower
+_SHORTER = 32  # its trials are this many times shorter, as it is so much slower
 
 
 def make(workload: Workload, seed: int) -> PPO:

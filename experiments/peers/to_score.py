@@ -95,6 +95,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", choices=list(TASKS))
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--peer-seeds", type=int, help="fewer for rejax, whose runs take longer")
+    parser.add_argument("--settings", default="", help="only those of rejax with this in the name")
     parser.add_argument("--patience", type=float, default=3.1, help="times jaxrl's median")
     parser.add_argument("--home", type=Path, default=HOME)
     parser.add_argument("--out", type=Path, help="a CSV file for the figures")
@@ -105,7 +106,9 @@ def main() -> None:
         given = ["--env", env, "--eval-every", str(task.stride), "--eval-episodes", str(EPISODES)]
         field = {"jaxrl": [sys.executable, "-m", "jaxrl", "train", "ppo", *given]}
         for whose, settings in (task.published | {"our": resolve("ppo", env).values}).items():
-            field[f"rejax, {whose} settings"] = [*rejax, *given, "--settings", json.dumps(settings)]
+            if options.settings in whose:
+                command = [*rejax, *given, "--settings", json.dumps(settings)]
+                field[f"rejax, {whose} settings"] = command
         for name, command in field.items():
             count = options.seeds if name == "jaxrl" else options.peer_seeds or options.seeds
             seconds, steps = zip(*seeds(command, task, count, limit), strict=True)

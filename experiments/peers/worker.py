@@ -26,19 +26,19 @@ class Workload(NamedTuple):
 LEARNING_RATE = 1e-3
 
 CPU = {
-    "classic": Workload("CartPole-v1", 4, 128, 4, 1, 400),
-    "seeds": Workload("CartPole-v1", 4, 128, 4, 16, 60),
-    "wide": Workload("CartPole-v1", 512, 64, 8, 1, 16),
-    "minatar": Workload("Breakout-MinAtar", 64, 128, 8, 1, 20, "relu"),
-    "acrobot": Workload("Acrobot-v1", 8, 128, 4, 1, 200),
-    "small": Workload("Pendulum-v1", 8, 32, 8, 1, 400),
+    "classic": Workload("CartPole-v1", 4, 128, 4, 1, 150),
+    "seeds": Workload("CartPole-v1", 4, 128, 4, 16, 16),
+    "wide": Workload("CartPole-v1", 512, 64, 8, 1, 5),
+    "minatar": Workload("Breakout-MinAtar", 64, 128, 8, 1, 6, "relu"),
+    "acrobot": Workload("Acrobot-v1", 8, 128, 4, 1, 80),
+    "small": Workload("Pendulum-v1", 8, 32, 8, 1, 160),
 }
 GPU = {
     "classic": CPU["classic"]._replace(iterations=200),
-    "seeds": CPU["seeds"]._replace(seeds=1024),
+    "seeds": CPU["seeds"]._replace(seeds=1024, iterations=60),
     "wide": CPU["wide"]._replace(num_envs=8192, iterations=40),
     "minatar": CPU["minatar"]._replace(iterations=40),
-    "minatar-wide": CPU["minatar"]._replace(num_envs=4096),
+    "minatar-wide": CPU["minatar"]._replace(num_envs=4096, iterations=20),
 }
 
 # Trains. Gives the steps taken, and a function for the mean return over the seeds.

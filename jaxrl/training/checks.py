@@ -1,5 +1,6 @@
 """What is refused before anything compiles."""
 
+import functools
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jaxrl.tuning.memory import device_memory, peak_bytes, size_in_bytes
 from jaxrl.types import Agent, Env, PyTree, Spec, TimeStep, TrainState
 
 _SCALAR_BYTES_PER_ROW = 32
+_peak_bytes = functools.lru_cache(maxsize=8)(peak_bytes)  # JAX gives an equal call the same trace
 
 
 def check_kinds(agent: Agent, env: Env) -> None:
@@ -70,7 +72,7 @@ def footprint(agent: Agent, env: Env, state: TrainState, axis_name: str | None =
             raise
         return 2 * size_in_bytes(state)  # the agent reads stats, which only a running pool has
     results = len(jax.tree.leaves(traced.out_info[:2]))
-    return size_in_bytes(state) + peak_bytes(traced.jaxpr.jaxpr, results)
+    return size_in_bytes(state) + _peak_bytes(traced.jaxpr.jaxpr, results)
 
 
 class Likeness(Env):

@@ -9,7 +9,7 @@ from jaxrl.errors import BadInput
 
 # Work is counted as rows x weights. Devices wait for each other in every optimiser step, and
 # exchange all the weights' gradients, so each needs this much work and this many rows in between.
-_STEP_WORK, _STEP_ROWS = 500_000, 64
+_STEP_WORK, _STEP_ROWS = 1_000_000, 64
 _RUN_WORK = 2e10  # a few seconds; a shorter run does not earn back the longer compilation
 
 

@@ -52,7 +52,7 @@ def train(folder, **changes):
         (LONG | {"num_envs": 63}, 3),
         (LONG | {"num_envs": 61}, 1),
         (LONG | {"num_envs": 24, "memory": "gru"}, 3),
-        (LONG | {"num_envs": 4, "rollout_length": 128}, 2),
+        (LONG | {"num_envs": 8, "rollout_length": 128}, 2),
         (LONG | {"num_envs": 4, "rollout_length": 8}, 1),
         (LONG | {"steps": 1e4}, 1),
         (LONG | {"steps": 1e4, "seeds": 3}, 3),
