@@ -37,6 +37,12 @@ def make(env: str, settings: dict, stride: int) -> rejax.PPO:
     return algorithm.replace(eval_callback=lambda *_: 0.0)
 
 
+def _strongly_typed(path: tuple, x: jax.Array) -> jax.Array:
+    """The running moments start as whole numbers, and turn into floats."""
+    is_moment = "rms_state" in jax.tree_util.keystr(path)
+    return jax.numpy.asarray(x, "float32" if is_moment else x.dtype)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     kinds = {"env": str, "eval-every": int, "eval-episodes": int, "seed": int, "out": Path}
@@ -55,7 +61,7 @@ def main() -> None:
 
     # Weakly typed arrays in the first state would make the second stride compile again.
     state = jax.jit(algorithm.init_state)(jax.random.PRNGKey(options.seed))
-    state = jax.tree.map(lambda x: jax.numpy.asarray(x, x.dtype), state)
+    state = jax.tree.map_with_path(_strongly_typed, state)
     with open(options.out / "metrics.csv", "w") as file:
         print("run,update,env_steps,eval_return", file=file)
         for update in itertools.count():

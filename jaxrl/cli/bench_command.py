@@ -186,7 +186,7 @@ def _print(results: list[dict[str, Any]]) -> None:
         for r in results
     ]
     print_table(list(rows[0]), (list(row.values()) for row in rows))
-    print("kernels: operations launched for each environment step / each optimiser step")
+    print("kernels: operations in one pass of the rollout / of the optimiser")
 
 
 def _draw(results: list[dict[str, Any]], out: Path) -> None:
