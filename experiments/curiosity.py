@@ -3,6 +3,10 @@
 python experiments/curiosity.py grid       # against no bonus and a constant one; visited cells
 python experiments/curiosity.py noise      # learned against identity features, under noise
 python experiments/curiosity.py cartpole   # with no reward from the environment
+python experiments/curiosity.py deep-sea   # against no bonus, on bsuite's test of exploration
+python experiments/curiosity.py doom       # ground covered from pixels, with no reward
+
+The last two train only the seeds that experiments/results/curiosity.csv lacks.
 """
 
 import argparse
@@ -17,15 +21,17 @@ from jax import Array
 from jax.typing import ArrayLike
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from trials import FIRST_SEED, Trials
 
 import jaxrl
 from jaxrl.envs.wrappers import Play, StatefulWrapper
-from jaxrl.runs.config import resolve
-from jaxrl.runs.plotting import draw, save_figure
+from jaxrl.runs.config.layers import resolve
+from jaxrl.runs.output.figures import save_figure
+from jaxrl.runs.output.plotting import draw
 from jaxrl.types import Agent, Env, Persistent, PyTree, TrainState
 
 IMAGES, RESULTS = Path("docs/images"), Path("experiments/results")
-FIRST_SEED, SIDE, POINTS = 100, 12, 40
+RUNS, SIDE, POINTS = Path("runs/curiosity"), 12, 40
 
 
 class Watched(StatefulWrapper):
@@ -114,8 +120,36 @@ def cartpole(seeds: int) -> None:
     compare("cartpole", contestants, steps, seeds)
 
 
+def against(name: str, env: str, seeds: int, methods: dict[str, dict], **shared: Any) -> None:
+    """PPO under each method's settings, as rows of the table."""
+    trials = Trials("curiosity", RUNS)
+    for method, settings in methods.items():
+        trials.fill(env, method, seeds, "ppo", **shared | settings)
+    trials.report(env, methods, "return", "cpu_seconds")
+    curves = {method: trials.curves(env, method, "episode_return") for method in methods}
+    draw(curves, "episode_return", IMAGES / f"curiosity-{name}.png")
+
+
+def deep_sea(seeds: int) -> None:
+    methods = {"curiosity": {"curiosity": True}, "no bonus": {}}
+    against("deep-sea", "DeepSea-bsuite", seeds, methods, env_options={"size": 20})
+
+
+def doom(seeds: int) -> None:
+    """A policy starts almost uniform, and with a rate of 0 it stays so."""
+    curious = {"curiosity": True, "curiosity_reward_weight": 0, "curiosity_epochs": 1}
+    methods = {
+        "curiosity alone": curious | {"steps": 1_000_000},
+        "random": {"learning_rate": 0, "steps": 16_384},
+    }
+    shared = {"num_envs": 8, "shared_network": True, "torso": "a3c", "eval_episodes": 32}
+    against("doom", "doom:Maze", seeds, methods, **shared)
+
+
 if __name__ == "__main__":
-    experiments = {each.__name__: each for each in (grid, noise, cartpole)}
+    experiments = {
+        each.__name__.replace("_", "-"): each for each in (grid, noise, cartpole, deep_sea, doom)
+    }
     parser = argparse.ArgumentParser(description="Curiosity against its controls.")
     parser.add_argument("experiment", choices=experiments)
     parser.add_argument("--seeds", type=int, default=5)

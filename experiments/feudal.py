@@ -1,32 +1,30 @@
-"""Trains feudal against an LSTM agent of equal size, and tests whether its goals matter.
+"""Trains feudal against LSTM agents of equal size, and tests whether its goals matter.
 
-python experiments/feudal.py [--envs KeyDoor TMaze] [--seeds K] [--steps N] [--runs DIR]
+    python experiments/feudal.py [--envs KeyDoor TMaze MemoryChain-bsuite] [--methods feudal lstm]
 
-It writes experiments/results/feudal*.csv and the pictures in docs/images. A run folder that exists
-already is reused, and resumed if it was interrupted.
+Only the seeds that experiments/results/feudal.csv lacks are trained.
 """
 
-import csv
-import dataclasses
-import json
+import argparse
+import functools
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
-import tyro
-from tables import IMAGES, RESULTS
+from jax import Array
+from tables import IMAGES, Row
+from trials import Trials
 
 import jaxrl
 from jaxrl.agents import A2C, Feudal
-from jaxrl.runs.config import resolve
-from jaxrl.runs.logs import read_metrics
-from jaxrl.runs.plotting import draw
-from jaxrl.types import Agent, Env
+from jaxrl.runs.config.layers import resolve
+from jaxrl.runs.output.plotting import draw
+from jaxrl.types import Agent, Env, PyTree, Spec
 
-FIRST_SEED, EPISODES, LOG_EVERY = 100, 512, 50_000
+EPISODES = 512
+ENVS = {"KeyDoor": None, "TMaze": None, "MemoryChain-bsuite": "long-chain"}  # and their presets
 COSINES = {"own goals": "goal_cosine", "shuffled goals": "shuffled_goal_cosine"}
-# The settings that the LSTM agent takes over.
+# The settings that the LSTM agents take over.
 IN_COMMON = (
     "learning_rate",
     "anneal_learning_rate",
@@ -38,52 +36,44 @@ IN_COMMON = (
     "anneal_entropy",
     "hidden_sizes",
 )
-Row = dict[str, Any]
 
 
-@dataclasses.dataclass
-class Options:
-    envs: tuple[str, ...] = ("KeyDoor", "TMaze")
-    seeds: int = 5
-    steps: int | None = None
-    """By default the preset's."""
-    runs: Path = Path("runs/feudal")
-    """Where the run folders go."""
+class BiasedLSTM(A2C):
+    """Its gates start as feudal's do: -2 for writing, and 3 for forgetting, where A2C has 1."""
+
+    def initial_params(self, spec: Spec, key: Array) -> PyTree:
+        params = super().initial_params(spec, key)
+        gates = params["policy"]["core"]["Dense_0"]
+        gates["bias"] += np.repeat(np.float32([-2, 2, 0, 0]), self.memory_size)
+        return params
 
 
-def main(options: Options) -> None:
-    scores, points = [], []
-    for name in options.envs:
-        config = resolve("feudal", name)
-        feudal, env = config.make_agent({}), config.make_env({})
-        curves: dict[str, list[list[Row]]] = {}
-        for label, agent in {"feudal": feudal, "lstm": equal_lstm(feudal, env)}.items():
-            folder, place = options.runs / f"{name}-{label}", {"env": name, "agent": label}
-            runs = train(agent, name, folder, options.steps or config.run.steps, options.seeds)
-            curves[label] = [curve(folder, number) for number in range(len(runs))]
-            for number, (run, rows) in enumerate(zip(runs, curves[label], strict=True)):
-                score = {"weights": weights(agent, env), **run["eval"]}
-                if agent is feudal:
-                    score |= {metric: rows[-1][metric] for metric in COSINES.values()}
-                    score["return_with_random_goals"] = without_manager(folder, number, env)
-                scores.append(place | {"seed": run["seed"]} | score)
-                points += [place | {"seed": run["seed"]} | row for row in rows]
-                print(scores[-1])
-        returns = {label: column(each, "episode_return") for label, each in curves.items()}
-        draw(returns, "episode_return", IMAGES / f"feudal-{name}.png")
-        cosines = {label: column(curves["feudal"], metric) for label, metric in COSINES.items()}
+METHODS = {"feudal": Feudal, "lstm": A2C, "biased-lstm": BiasedLSTM}
+
+
+def compare(name: str, options: argparse.Namespace) -> None:
+    # Seeds up to 109 had a part in choosing the presets.
+    trials = Trials("feudal", options.runs, ("episode_return", *COSINES.values()), first_seed=110)
+    config = resolve("feudal", name, preset=ENVS[name])
+    feudal, env = config.make_agent({}), config.make_env({})
+    run = {"steps": config.run.steps, "env_options": config.env_options, "eval_episodes": EPISODES}
+    for method in options.methods:
+        agent = feudal if method == "feudal" else equal_lstm(METHODS[method], feudal, env)
+        seeds = options.seeds or (10 if agent is feudal else 5)
+        trials.fill(name, method, seeds, agent, functools.partial(figures, agent, env), **run)
+    trials.report(name, METHODS, "return", "return_with_random_goals", *COSINES.values(), "weights")
+    returns = {x: curves for x in METHODS if (curves := trials.curves(name, x, "episode_return"))}
+    draw(returns, "episode_return", IMAGES / f"feudal-{name}.png")
+    if ENVS[name] is None and (folder := trials.folder(name, "feudal")).exists():
+        cosines = {label: trials.curves(name, "feudal", x) for label, x in COSINES.items()}
         draw(cosines, "goal_cosine", IMAGES / f"feudal-{name}-cosine.png")
-        trained = jaxrl.load(options.runs / f"{name}-feudal")
-        if name in Options.envs:
-            gif = IMAGES / f"feudal-{name}.gif"
-            jaxrl.runs.record(*trained, env, jax.random.key(0), gif, max_length=100)
-    store(RESULTS / "feudal.csv", scores)
-    store(RESULTS / "feudal_curves.csv", points)
+        gif = IMAGES / f"feudal-{name}.gif"
+        jaxrl.runs.record(*jaxrl.load(folder), env, jax.random.key(0), gif, max_length=100)
 
 
-def equal_lstm(feudal: Feudal, env: Env) -> A2C:
+def equal_lstm(kind: type[A2C], feudal: Feudal, env: Env) -> A2C:
     """A2C on one torso and LSTM, whose width brings its weights closest to the feudal agent's."""
-    agent = A2C(
+    agent = kind(
         memory="lstm",
         shared_network=True,
         activation="relu",
@@ -101,44 +91,22 @@ def weights(agent: Agent, env: Env) -> int:
     return sum(x.size for x in jax.tree.leaves(state.shared["model"].params))
 
 
-def train(agent: Agent, env: str, folder: Path, steps: int, seeds: int) -> list[Row]:
-    if not folder.exists():
-        settings = {"steps": steps, "log_every": LOG_EVERY, "eval_episodes": EPISODES}
-        return jaxrl.runs.run(agent, env, folder, seed=FIRST_SEED, seeds=seeds, **settings)["runs"]
-    runs = json.loads((folder / "summary.json").read_text())["runs"]
-    if any(run["status"] == "interrupted" for run in runs):
-        return jaxrl.runs.resume(folder)["runs"]
-    return runs
-
-
-def without_manager(folder: Path, number: int, env: Env) -> float:
-    """The return when every goal is a random draw."""
-    agent, state = jaxrl.load(folder, run=number)
-    agent = agent.replace(goal_exploration=1.0)
-    return float(jaxrl.evaluate(agent, state, env, jax.random.key(0), EPISODES)["return"].mean())
-
-
-def curve(folder: Path, number: int) -> list[Row]:
-    names = ("episode_return", *COSINES.values())
-    return [
-        {"env_steps": int(row["env_steps"])} | {n: float(row[n]) for n in names if row.get(n)}
-        for row in read_metrics(folder / "metrics.csv")[1]
-        if int(row["run"]) == number
-    ]
-
-
-def column(curves: list[list[Row]], metric: str) -> list[np.ndarray]:
-    return [np.array([(r["env_steps"], r[metric]) for r in rows if metric in r]) for rows in curves]
-
-
-def store(path: Path, rows: list[Row]) -> None:
-    with path.open("w") as file:
-        names = list(dict.fromkeys(name for row in rows for name in row))
-        writer = csv.DictWriter(file, names, lineterminator="\n")
-        writer.writeheader()
-        for row in rows:
-            writer.writerow({k: round(v, 3) if isinstance(v, float) else v for k, v in row.items()})
+def figures(agent: Agent, env: Env, folder: Path) -> Row:
+    """The agent's size, and feudal's return when every goal is a random draw."""
+    found: Row = {"weights": weights(agent, env)}
+    if isinstance(agent, Feudal):
+        aimless, state = agent.replace(goal_exploration=1.0), jaxrl.load(folder)[1]
+        scores = jaxrl.evaluate(aimless, state, env, jax.random.key(0), EPISODES)
+        found["return_with_random_goals"] = scores["return"].mean()
+    return found
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Options, description=__doc__))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--envs", nargs="+", choices=list(ENVS), default=list(ENVS))
+    parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
+    parser.add_argument("--seeds", type=int, help="by default 10 for feudal, and 5 for the others")
+    parser.add_argument("--runs", type=Path, default=Path("runs/feudal"))
+    arguments = parser.parse_args()
+    for each in arguments.envs:
+        compare(each, arguments)

@@ -1,71 +1,99 @@
-"""Compares IC3Net, CommNet, IC and IRIC, and writes their table and learning curves.
+"""Compares IC3Net, CommNet, IC and IRIC, and shows who learns to talk.
 
-    python experiments/ic3net.py [--level medium] [--tasks ...] [--methods ...] [--steps N]
+    python experiments/ic3net.py methods [--envs TrafficJunction-medium] [--methods ic3net iric]
+    python experiments/ic3net.py gate
 
-Runs that are in --out already are kept, so the table can be filled in piece by piece.
+Only the seeds that experiments/results/ic3net.csv lacks are trained.
 """
 
 import argparse
-import json
-import statistics
 from pathlib import Path
 
-from tables import IMAGES, RESULTS, replace_rows
+import jax
+import numpy as np
+from jax import Array
+from tables import IMAGES, Row
+from trials import Trials
 
 import jaxrl
+from jaxrl.runs.output.plotting import draw
+from jaxrl.types import Agent, Env, PyTree, TimeStep, TrainState
 
 METHODS = {"ic3net": None, "commnet": "commnet", "ic": "ic", "iric": "iric"}  # and their presets
 FIGURES = {"PredatorPrey": "length", "TrafficJunction": "success"}
+TALKERS = {"predators": "talk_rate", "prey": "enemy_talk_rate"}
+# Whether the agent is the prey, and whether it has met the other side.
+PHASES = {
+    "searching_predator": (False, False),
+    "arrived_predator": (False, True),
+    "free_prey": (True, False),
+    "found_prey": (True, True),
+}
+EPISODES = 2048
 
 
-def train(options: argparse.Namespace) -> None:
-    settings = {"seed": options.seed, "seeds": options.seeds}
-    if options.steps:
-        settings["steps"] = int(options.steps)
-    for task in options.tasks:
-        env = f"{task}-{options.level}"
+def methods(options: argparse.Namespace) -> None:
+    for env in options.envs:
+        figure = FIGURES[env.partition("-")[0]]
+        trials = Trials("ic3net", options.runs, (metric := f"episode_{figure}",))
         for method in options.methods:
-            if (folder := options.out / env / method).exists():
-                if not finished(folder):
-                    jaxrl.runs.resume(folder)
-            else:
-                jaxrl.runs.run("ic3net", env, folder, preset=METHODS[method], **settings)
+            trials.fill(env, method, options.seeds or 3, "ic3net", preset=METHODS[method])
+        trials.report(env, METHODS, figure)
+        curves = {x: trials.curves(env, x, metric) for x in METHODS if trials.rows(env, x)}
+        if all(curves.values()):  # the easy levels' rows came without their curves
+            draw(curves, metric, IMAGES / f"ic3net-{env}.png")
 
 
-def finished(folder: Path) -> list[dict]:
-    """The folder's runs, if all have finished."""
-    path = folder / "summary.json"
-    runs = json.loads(path.read_text())["runs"] if path.exists() else []
-    return runs if all(run["status"] == "finished" for run in runs) else []
+def gate(options: argparse.Namespace) -> None:
+    """The prey talks too. In the control it has to, as everyone's gate is held open."""
+    env = "PredatorPrey-easy"
+    trials = Trials("ic3net", options.runs, ("episode_length", *TALKERS.values()))
+    gates = {"learned gates": "learned", "open gates": "open"}
+    for method, kind in gates.items():
+        seeds = options.seeds or (5 if kind == "learned" else 3)
+        trials.fill(env, method, seeds, "ic3net", phases, preset="gate", gate=kind)
+    trials.report(env, gates, "length", *TALKERS.values(), *PHASES, "cpu_seconds")
+    rates = {who: trials.curves(env, "learned gates", metric) for who, metric in TALKERS.items()}
+    draw(rates, "talk_rate", IMAGES / "ic3net-gate.png")
 
 
-def report(out: Path, level: str) -> None:
-    for task, figure in FIGURES.items():
-        env = f"{task}-{level}"
-        found = {method: runs for method in METHODS if (runs := finished(out / env / method))}
-        for method, runs in found.items():
-            values = [round(run["eval"][figure], 3) for run in runs]
-            print(f"{env:24}{method:9}{figure:8} median {statistics.median(values)} of {values}")
-            rows = [
-                {"env": env, "method": method, "seed": run["seed"], "env_steps": run["env_steps"]}
-                | {"figure": figure, "value": value}
-                for run, value in zip(runs, values, strict=True)
-            ]
-            replace_rows(RESULTS / f"ic3net-{level}.csv", rows, ("env", "method"))
-        if found:
-            image = IMAGES / f"ic3net-{env}.png"
-            jaxrl.runs.plot([out / env / m for m in found], image, metric=f"episode_{figure}")
+def phases(folder: Path) -> Row:
+    """How often the trained agents open their gates, before and after a predator's arrival."""
+    keys = jax.random.split(jax.random.key(0), EPISODES)
+    played = jax.jit(jax.vmap(episode, (None, None, None, 0)))
+    rows, gates = jax.device_get(played(*jaxrl.load(folder), jaxrl.runs.load_env(folder), keys))
+    playing = (rows.last.cumsum(1) == 0)[..., None]
+    met = rows.obs["counts"][..., 0, :].all(-1)  # the prey and a predator are on the agent's cell
+    is_prey = np.arange(gates.shape[-1]) == gates.shape[-1] - 1
+    return {
+        name: gates[playing & (is_prey == prey) & (met == meeting)].mean()
+        for name, (prey, meeting) in PHASES.items()
+    }
+
+
+def episode(agent: Agent, state: TrainState, env: Env, key: Array) -> tuple[TimeStep, Array]:
+    """The rows up to the step limit, and the gates chosen on them."""
+
+    def step(carry: PyTree, key: Array) -> PyTree:
+        (world, row), memory = carry
+        noise = agent.noise(env.spec, key)
+        action, memory, extras = agent.act(state.agent, memory, row, noise, False)
+        return (env.step(world, action, key, 1.0), memory), (row, extras["gate"])
+
+    keys = jax.random.split(key, env.spec.horizon + 1)
+    return jax.lax.scan(step, (env.reset(keys[0], 1.0), agent.initial_memory(env.spec)), keys[1:])[
+        1
+    ]
 
 
 if __name__ == "__main__":
+    experiments = {each.__name__: each for each in (methods, gate)}
+    levels = [f"{task}-{level}" for level in ("easy", "medium", "hard") for task in FIGURES]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--level", choices=["easy", "medium", "hard"], default="easy")
-    parser.add_argument("--tasks", nargs="+", choices=list(FIGURES), default=list(FIGURES))
+    parser.add_argument("experiment", nargs="?", choices=experiments, default="methods")
+    parser.add_argument("--envs", nargs="+", choices=levels, default=levels[:2])
     parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
-    parser.add_argument("--steps", type=float, help="in place of the preset's")
-    parser.add_argument("--seed", type=int, default=100)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--out", type=Path, default=Path("runs/ic3net"))
+    parser.add_argument("--seeds", type=int, help="by default 3, and 5 for the learned gates")
+    parser.add_argument("--runs", type=Path, default=Path("runs/ic3net"))
     arguments = parser.parse_args()
-    train(arguments)
-    report(arguments.out, arguments.level)
+    experiments[arguments.experiment](arguments)

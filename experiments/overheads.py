@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 
 import jaxrl
-from jaxrl.runs.benchmark import Trials
-from jaxrl.runs.config import Run
-from jaxrl.runs.wave import Wave
+from jaxrl.runs.config.layers import Run
+from jaxrl.runs.execute.benchmark import Trials
+from jaxrl.runs.execute.group import Group
 from jaxrl.training import loop
 
 
@@ -33,19 +33,19 @@ def guard_cost(pairs: int = 25) -> float:
 def run_costs(steps: int) -> None:
     """The host's share of a default run, and the peak memory at a tenth of it and at its end."""
     peaks, times = [], []
-    train = Wave.train
+    train = Group.train
 
-    def timed(wave: Wave) -> bool:
-        began, compiling = time.perf_counter(), wave.stages[0][1].compile_seconds
-        done = train(wave)
-        compiling = wave.stages[0][1].compile_seconds - compiling
+    def timed(group: Group) -> bool:
+        began, compiling = time.perf_counter(), group.stages[0][1].compile_seconds
+        done = train(group)
+        compiling = group.stages[0][1].compile_seconds - compiling
         times.append(time.perf_counter() - began - compiling)
         return done
 
     def note_peak(row: dict) -> None:
         peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(Wave, "train", timed):
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(Group, "train", timed):
         summary = jaxrl.runs.run(
             "ppo", "CartPole-v1", out, steps=steps, callback=note_peak, quiet=True
         )

@@ -16,26 +16,15 @@ import numpy as np
 from tables import IMAGES, RESULTS, Row, read, replace_rows
 
 import jaxrl
-from jaxrl.runs.logs import read_metrics
-from jaxrl.runs.plotting import save_figure
+from jaxrl.runs.output.aggregates import interquartile_mean
+from jaxrl.runs.output.figures import save_figure
+from jaxrl.runs.store.metrics import read_metrics
 
 PAGE = IMAGES.parent / "scores.md"
 SCORES, CURVES = RESULTS / "scores.csv", RESULTS / "scores_curves.csv"
-TASKS = RESULTS / "scores_tasks.csv"  # what is measured, our aims, and the published figures
+TASKS = RESULTS / "scores_tasks.csv"  # what is measured, and the published figures
 TASK = ("agent", "env", "steps")
-EPISODES, POINTS, RESAMPLES = 256, 20, 10_000
-
-
-def interquartile_mean(scores: np.ndarray) -> np.ndarray:
-    """The mean over a last axis without its lowest and highest quarter, rounded down."""
-    count = scores.shape[-1]
-    return np.sort(scores)[..., count // 4 : count - count // 4].mean(-1)
-
-
-def bootstrap_interval(scores: np.ndarray) -> np.ndarray:
-    """The 95% percentile interval of the interquartile mean, from resampling the seeds."""
-    resampled = np.random.default_rng(0).choice(scores, (RESAMPLES, len(scores)))
-    return np.percentile(interquartile_mean(resampled), [2.5, 97.5])
+EPISODES, POINTS = 256, 20
 
 
 def measure(task: Row, seeds: int, out: Path) -> None:
@@ -76,19 +65,17 @@ def rows_of(task: Row, path: Path) -> list[Row]:
 
 def table() -> str:
     lines = [
-        "| Environment | Agent | Steps | Seeds | IQM | 95% interval | Median | Aim | Published |",
-        "|---|---|---|---|---|---|---|---|---|",
+        "| Environment | Agent | Steps | Seeds | IQM | 95% interval | Median | Published |",
+        "|---|---|---|---|---|---|---|---|",
     ]
     for task in read(TASKS):
         scores = np.array([row[task["policy"]] for row in rows_of(task, SCORES)], float)
         figures = ["not measured", "", ""]
         if len(scores):
-            median, (low, high) = np.median(scores), bootstrap_interval(scores)
-            short = " (short)" if task["aim"] and median < float(task["aim"]) else ""
-            middle = interquartile_mean(scores)
-            figures = [f"**{middle:.1f}**", f"{low:.1f} to {high:.1f}", f"{median:.1f}{short}"]
+            middle, low, high = interquartile_mean([scores])
+            figures = [f"**{middle:.1f}**", f"{low:.1f} to {high:.1f}", f"{np.median(scores):.1f}"]
         place = task["env"], task["agent"].upper(), f"{int(task['steps']):,}", str(len(scores))
-        lines.append(f"| {' | '.join([*place, *figures, task['aim'], task['published']])} |")
+        lines.append(f"| {' | '.join([*place, *figures, task['published']])} |")
     return "\n".join(lines)
 
 

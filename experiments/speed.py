@@ -11,8 +11,8 @@ import jax
 from tables import RESULTS, replace_rows
 
 import jaxrl
-from jaxrl.runs.benchmark import checked_runs, measure
-from jaxrl.runs.config import resolve
+from jaxrl.runs.config.layers import resolve
+from jaxrl.runs.execute.benchmark import measure, plan_trials
 
 AGENTS: list[tuple[str, str, dict[str, Any]]] = [
     ("a2c", "CartPole-v1", {}),
@@ -28,7 +28,7 @@ BASE = {"num_envs": 16, "rollout_length": 32, "seeds": 2}
 
 
 def bench(agent: str, env: str, preset: str | None = None, **flags: Any) -> dict[str, Any]:
-    runs = checked_runs(resolve(agent, env, preset=preset, flags=flags))
+    runs = plan_trials(resolve(agent, env, preset=preset, flags=flags)).runs
     return measure(runs, 1, steps=None, repeats=5, split=False, profile=None)
 
 

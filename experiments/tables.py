@@ -20,7 +20,8 @@ def replace_rows(path: Path, rows: list[Row], by: Sequence[str]) -> list[Row]:
     new = {tuple(str(row[column]) for column in by) for row in rows}
     rows = [row for row in read(path) if tuple(row[column] for column in by) not in new] + rows
     with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        columns = dict.fromkeys(column for row in rows for column in row)
+        writer = csv.DictWriter(file, list(columns), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
     return rows

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from jaxrl.runs import load
     from jaxrl.training import evaluate, init, iterate, train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BadInput",
     "agents",
@@ -43,6 +43,7 @@ __all__ = [
     "runs",
     "settings",
     "spaces",
+    "testing",
     "train",
     "training",
     "tuning",

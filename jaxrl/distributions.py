@@ -2,7 +2,7 @@
 
 A *sample* is what `log_prob` scores and an *action* is what the environment gets. They differ only
 for Gaussians, whose samples are clipped or squashed into the bounds. Agents store the sample, so
-that a saturated tanh is never inverted.
+that a saturated tanh is never inverted. Narrower floats are widened to float32 before any sum.
 """
 
 import math
@@ -14,6 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl.losses.actor_critic import categorical_entropy
+from jaxrl.losses.masking import weights, wide
 from jaxrl.tuning import softmax
 
 __all__ = ["Categorical", "Distribution", "Gaussian", "MultiCategorical"]
@@ -25,17 +26,23 @@ class Categorical(NamedTuple):
     logits: Array  # [..., n]
 
     def masked(self, allowed: Array | None) -> "Categorical":
-        """Forbids the actions that are not `allowed`. A row that allows none becomes uniform."""
+        """Forbids the actions that are not `allowed`. A row that allows none becomes uniform.
+
+        Numbers in place of booleans multiply the probabilities, which are then normalised again.
+        """
         if allowed is None:
             return self
-        return Categorical(jnp.where(allowed, self.logits, -1e30))
+        allowed, logits = weights(allowed), wide(self.logits)
+        if allowed.dtype != bool:
+            logits += jnp.log(allowed)
+        return Categorical(jnp.where(allowed, logits, -1e30))
 
     def sample(self, key: Array) -> Array:
         return self.perturbed(jax.random.gumbel(key, self.logits.shape))
 
     def perturbed(self, gumbel: Array) -> Array:
         """The sample that this [..., n] noise gives."""
-        return softmax.argmax(self.logits + gumbel)
+        return softmax.argmax(wide(self.logits) + gumbel)
 
     def mode(self) -> Array:
         return self.logits.argmax(-1)
@@ -44,9 +51,8 @@ class Categorical(NamedTuple):
         return sample
 
     def log_prob(self, sample: Array) -> Array:
-        # A one-hot row, unlike a gather, fuses and has no scatter in its gradient.
-        chosen = sample[..., None] == jnp.arange(self.logits.shape[-1])
-        return softmax.log_prob(self.logits, chosen.astype(self.logits.dtype))
+        """A sample that is no choice, such as the padding label -100, gives 0."""
+        return softmax.log_prob_of(wide(self.logits), sample)
 
     def entropy(self) -> Array:
         return categorical_entropy(self.logits)
@@ -100,23 +106,24 @@ class Gaussian(NamedTuple):
 
     def perturbed(self, normal: Array) -> Array:
         """The sample that this [..., d] noise gives."""
-        return self.mean + jnp.exp(self.log_std) * normal
+        return wide(self.mean) + jnp.exp(wide(self.log_std)) * normal
 
     def mode(self) -> Array:
-        return self.mean
+        return wide(self.mean)
 
     def action(self, sample: Array) -> Array:
-        low, high = jnp.asarray(self.low), jnp.asarray(self.high)
+        sample, low, high = wide(sample), jnp.asarray(self.low), jnp.asarray(self.high)
         if low.size == sample.shape[-1]:
             sample = sample.reshape(*sample.shape[:-1], *low.shape)
         if self.squash:
-            return low + (high - low) * (jnp.tanh(sample) + 1) / 2
+            return low + (high - low.astype(sample.dtype)) * (jnp.tanh(sample) + 1) / 2
         return jnp.clip(sample, low, high)
 
     def log_prob(self, sample: Array) -> Array:
         """The log-density of the sample; when squashing, that of its tanh."""
-        z = (sample - self.mean) * jnp.exp(-self.log_std)
-        density = -(z**2) / 2 - self.log_std - math.log(2 * math.pi) / 2
+        sample, log_std = wide(sample), wide(self.log_std)
+        z = (sample - self.mean) * jnp.exp(-log_std)
+        density = -(z**2) / 2 - log_std - math.log(2 * math.pi) / 2
         if self.squash:
             # This is log(1 - tanh(x)^2), in a form that stays finite when the tanh saturates.
             density -= 2 * (math.log(2) - sample - jax.nn.softplus(-2 * sample))
@@ -124,7 +131,44 @@ class Gaussian(NamedTuple):
 
     def entropy(self) -> Array:
         """The entropy before any clipping or squashing."""
-        return (self.log_std + math.log(2 * math.pi * math.e) / 2).sum(-1)
+        return (wide(self.log_std) + math.log(2 * math.pi * math.e) / 2).sum(-1)
 
 
-Distribution = Categorical | MultiCategorical | Gaussian
+class Joint(NamedTuple):
+    """Independent choices and numbers. A sample is one float vector, with the choices first."""
+
+    discrete: MultiCategorical
+    continuous: Gaussian
+
+    def sample(self, key: Array) -> Array:
+        keys = jax.random.split(key)
+        return _joined(self.discrete.sample(keys[0]), self.continuous.sample(keys[1]))
+
+    def perturbed(self, noise: Array) -> Array:
+        """The sample that this noise gives: Gumbel for each logit, then normal for each number."""
+        gumbel, normal = self._split(noise)
+        return _joined(self.discrete.perturbed(gumbel), self.continuous.perturbed(normal))
+
+    def mode(self) -> Array:
+        return _joined(self.discrete.mode(), self.continuous.mode())
+
+    def action(self, sample: Array) -> Array:
+        choices, numbers = self._split(sample)
+        return _joined(choices, self.continuous.action(numbers))
+
+    def log_prob(self, sample: Array) -> Array:
+        choices, numbers = self._split(sample)
+        return self.discrete.log_prob(choices.astype(jnp.int32)) + self.continuous.log_prob(numbers)
+
+    def entropy(self) -> Array:
+        return self.discrete.entropy() + self.continuous.entropy()
+
+    def _split(self, x: Array) -> list[Array]:
+        return jnp.split(x, [x.shape[-1] - self.continuous.mean.shape[-1]], -1)
+
+
+def _joined(choices: Array, numbers: Array) -> Array:
+    return jnp.concatenate([choices.astype(numbers.dtype), numbers], -1)
+
+
+Distribution = Categorical | MultiCategorical | Gaussian | Joint

@@ -4,12 +4,13 @@ Floats are leaves, so `vmap` sweeps them. Whatever sets a shape or a trip count 
 """
 
 import dataclasses
+import inspect
 import math
 import types
 import typing
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
-from typing import Any, Literal, Self, dataclass_transform
+from typing import Any, ClassVar, Literal, Self, dataclass_transform
 
 import jax
 import numpy as np
@@ -30,10 +31,12 @@ def static(default: Any, doc: str, **bounds: float) -> Any:
     return struct.field(pytree_node=False, default=default, metadata={"doc": doc, **bounds})
 
 
-def inherited(parent: type, name: str, default: Any) -> Any:
-    """Redeclares a parent's setting with another default."""
-    metadata = {field.name: field.metadata for field in dataclasses.fields(parent)}[name]
-    return dataclasses.field(default=default, metadata=metadata)
+def inherited(parent: type, name: str, default: Any = dataclasses.MISSING) -> Any:
+    """Redeclares the setting of a parent, or of any class, perhaps with another default."""
+    field = {field.name: field for field in dataclasses.fields(parent)}[name]
+    default = field.default if default is dataclasses.MISSING else default
+    kw_only = field.kw_only or dataclasses.MISSING  # or as the place where it is redeclared says
+    return dataclasses.field(default=default, metadata=field.metadata, kw_only=kw_only)  # type: ignore[arg-type]
 
 
 def opaque(default: Any = dataclasses.MISSING) -> Any:
@@ -46,6 +49,7 @@ class Settings:
     """The base of agents and environments. Subclasses become frozen dataclass pytrees."""
 
     def __init_subclass__(cls) -> None:
+        _take_new_defaults(cls)
         _register(dataclasses.dataclass(frozen=True)(cls))
 
     def __post_init__(self) -> None:
@@ -57,6 +61,24 @@ class Settings:
     def replace(self, **changes: Any) -> Self:
         """A copy with some settings changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def _take_new_defaults(cls: Any) -> None:
+    """`clip = 0.1` in a subclass, annotated or not, is a new default for the same setting."""
+    own = inspect.get_annotations(cls)
+    for name, field in getattr(cls, "__dataclass_fields__", {}).items():
+        value = vars(cls).get(name, field)
+        if isinstance(value, dataclasses.Field):
+            continue
+        parent = next(x for x in cls.__mro__[1:] if name in inspect.get_annotations(x))
+        kind = typing.get_type_hints(parent)[name]
+        if hasattr(value, "__get__"):  # a method, which may be older than a keyword-only setting
+            own |= {name: ClassVar} if field.kw_only and name not in own else {}
+        elif field.metadata and own.get(name, kind) in (kind, getattr(kind, "__name__", kind)):
+            own[name] = kind
+            value = tuple(value) if isinstance(value, list) else value
+            setattr(cls, name, inherited(cls, name, value))
+    cls.__annotations__ = own
 
 
 def _register(cls: type) -> None:
@@ -121,6 +143,8 @@ class Setting:
             if value.ndim or (isinstance(value, jax.Array) and not self.is_traced):
                 raise BadInput(f"{self.name} must be one plain value. Sweep floats with jax.vmap.")
             value = value.item()
+        if typing.get_origin(self.kind) is Literal and not isinstance(value, str | None):
+            raise BadInput(f"{self.name} must be a name, not a {type(value).__name__}. {self.doc}")
         parsed = self.parse(value)
         if parsed != value or (isinstance(value, float) and isinstance(parsed, int)):
             raise BadInput(f"{self.name} is {value!r}, but must be written {parsed!r} in Python.")
@@ -191,7 +215,7 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
             raise unknown(name, str(value), arguments)
         return word
     if origin is tuple:
-        items = value if isinstance(value, list | tuple) else word.replace(",", " ").split()
+        items = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
         return tuple(_convert(name, item, arguments[0]) for item in items)
     if kind is bool:
         if word not in ("true", "false"):

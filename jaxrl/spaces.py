@@ -27,17 +27,19 @@ class Discrete:
 
 @dataclasses.dataclass(frozen=True)
 class MultiDiscrete:
-    """A vector whose entry i is an integer from 0 to sizes[i] - 1."""
+    """A vector whose entry i is an integer from 0 to sizes[i] - 1.
+
+    For observations, `sizes` may be given as an array of any shape. It is kept flat.
+    """
 
     sizes: tuple[int, ...]
+    shape: tuple[int, ...] = dataclasses.field(init=False, repr=False)
     dtype = np.dtype("int32")
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "sizes", tuple(map(int, self.sizes)))
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self.sizes),)
+        sizes = np.array(list(self.sizes), int)
+        object.__setattr__(self, "sizes", tuple(sizes.ravel().tolist()))
+        object.__setattr__(self, "shape", sizes.shape)
 
     @property
     def choices(self) -> int:
@@ -54,15 +56,22 @@ class Box:
         dtype: DTypeLike = np.float32,
         low: ArrayLike = -np.inf,
         high: ArrayLike = np.inf,
+        *,
+        channels_first: bool | None = None,
     ) -> None:
+        """`channels_first` tells how an image is laid out. By default its shape does."""
         self.shape, self.dtype = tuple(shape), np.dtype(dtype)
+        if channels_first is None and len(self.shape) == 3:
+            channels, *sides = self.shape
+            channels_first = channels <= 16 and min(sides) >= max(16, 2 * channels)
+        self.channels_first = bool(channels_first) and len(self.shape) == 3
         self.low = np.broadcast_to(np.asarray(low, np.float32), self.shape)
         self.high = np.broadcast_to(np.asarray(high, np.float32), self.shape)
 
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Box)
-            and self.dtype == other.dtype
+            and (self.dtype, self.channels_first) == (other.dtype, other.channels_first)
             and np.array_equal(self.low, other.low)
             and np.array_equal(self.high, other.high)
         )
@@ -74,7 +83,38 @@ class Box:
         return f"Box({self.shape}, {self.dtype})"
 
 
-Space = Discrete | MultiDiscrete | Box
+@dataclasses.dataclass(frozen=True)
+class Mixed:
+    """An action with parts of both kinds, as one float vector: the choices, then the numbers."""
+
+    discrete: MultiDiscrete
+    continuous: Box  # a vector
+    dtype = np.dtype("float32")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.discrete.shape[0] + self.continuous.shape[0],)
+
+    @property
+    def choices(self) -> int:
+        return self.discrete.choices
+
+
+Space = Discrete | MultiDiscrete | Box | Mixed
+
+
+def sizes_of(space: Space) -> tuple[int, ...]:
+    """How many values each discrete entry of a space has."""
+    if isinstance(space, Mixed):
+        space = space.discrete
+    if isinstance(space, Box):
+        return ()
+    return (space.n,) if isinstance(space, Discrete) else space.sizes
+
+
+def like(box: Box, shape: tuple[int, ...], dtype: DTypeLike, *bounds: ArrayLike) -> Box:
+    """Another Box, whose images are laid out as in this one."""
+    return Box(shape, dtype, *bounds, channels_first=box.channels_first)
 
 
 def zeros(spaces: Any, *leading: int) -> Any:
@@ -84,13 +124,17 @@ def zeros(spaces: Any, *leading: int) -> Any:
 
 def sample(space: Space, key: jax.Array, allowed: jax.Array | None = None) -> jax.Array:
     """A uniform action among those `allowed`. Where a Box has no bounds it is standard normal."""
+    if isinstance(space, Mixed):
+        keys = jax.random.split(key)
+        parts = sample(space.discrete, keys[0], allowed), sample(space.continuous, keys[1])
+        return jnp.concatenate(parts, dtype=space.dtype)
     if isinstance(space, Box):
         bounded = np.isfinite(space.low) & np.isfinite(space.high)
         low, high = np.where(bounded, space.low, 0), np.where(bounded, space.high, 1)
         uniform = jax.random.uniform(key, space.shape, minval=low, maxval=high)
         normal = jnp.clip(jax.random.normal(key, space.shape), space.low, space.high)
         return jnp.where(bounded, uniform, normal).astype(space.dtype)
-    sizes = (space.n,) if isinstance(space, Discrete) else space.sizes
+    sizes = sizes_of(space)
     scores = jax.random.uniform(key, (sum(sizes),))
     if allowed is not None:
         scores += 2 * allowed

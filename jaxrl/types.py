@@ -32,6 +32,12 @@ __all__ = [
 
 PyTree = Any
 Metrics = dict[str, Array]
+CARRY = 2**30  # where a `Counter` carries over
+
+
+def beside(metrics: Metrics, *taken: str) -> Metrics:
+    """An agent's metrics, with "agent_" before each name that is about to get another meaning."""
+    return {f"agent_{name}" if name in taken else name: x for name, x in metrics.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +50,7 @@ class Spec:
     agents: int | None = None  # the size of the agent axis
     horizon: int | None = None  # episodes are padded to this length, and so start together
     constants: dict[str, Any] = dataclasses.field(default_factory=dict)  # plain values and tuples
+    state: Space | None = None  # a team's global state, which rows carry as the label "state"
 
     def __hash__(self) -> int:
         return hash((*jax.tree.leaves(self.obs), self.action, self.agents, self.horizon))
@@ -105,6 +112,13 @@ class TimeStep(struct.PyTreeNode):
         return self.stats.get("game_over", self.last)
 
 
+class Scored(NamedTuple):
+    """The extras of an agent that acts with a lag. The window keeps the two apart."""
+
+    extras: PyTree
+    log_prob: Array
+
+
 class Trajectory(struct.PyTreeNode):
     """A window of T transitions. Its last row is the first row of the next window."""
 
@@ -115,11 +129,17 @@ class Trajectory(struct.PyTreeNode):
     end_memory: PyTree  # [B]; before acting on the last row
     ended: Array  # [T, B]; the transition completed an episode
     episodes: dict[str, Array]  # [T, B]; that episode's return, length and stats, where `ended`
+    acting_log_probs: Array | None = None  # [T, B]; of the actions, if older weights took them
 
     @property
     def valid(self) -> Array:
         """[T, B]: the real transitions. The step from a `last` row is only a reset."""
         return ~self.steps.last[:-1]
+
+    @property
+    def samples(self) -> Array:
+        """[T, B]: the extras of A2C and PPO, which are the actions before clipping or squashing."""
+        return self.extras
 
     @property
     def before(self) -> TimeStep:
@@ -141,17 +161,20 @@ class AgentState(struct.PyTreeNode):
 
 
 class Counter(NamedTuple):
-    """A count that outgrows int32, as high * 2**30 + low. Read it with `int`."""
+    """A count that outgrows int32, as high * CARRY + low. Read it with `int`."""
 
     high: Array
     low: Array
 
     def add(self, amount: ArrayLike) -> "Counter":
-        carried, low = jnp.divmod(self.low + amount, 2**30)
+        carried, low = jnp.divmod(self.low + amount, CARRY)
         return Counter(self.high + carried, low)
 
+    def as_float(self) -> Array:
+        return self.high * float(CARRY) + self.low
+
     def __int__(self) -> int:
-        return int(self.high) * 2**30 + int(self.low)
+        return int(self.high) * CARRY + int(self.low)
 
 
 class Actors(struct.PyTreeNode):
@@ -171,6 +194,11 @@ class TrainState(struct.PyTreeNode):
     key: Array  # the data of a threefry key; each update folds its number into it
     updates: Array
     env_steps: Counter  # valid transitions
+    acting: PyTree = None  # with a lag, `agent.shared` as it was an update ago
+
+    def with_per_env(self, per_env: PyTree) -> "TrainState":
+        """With None, the state without its replay."""
+        return self.replace(agent=self.agent.replace(per_env=per_env))
 
 
 class Persistent(struct.PyTreeNode):
@@ -231,6 +259,16 @@ class Agent(Settings):
     @property
     def multi_agent(self) -> bool:
         """Whether it needs time steps with an agent axis."""
+        return False
+
+    @property
+    def plays_teams(self) -> bool:
+        """Whether it can take them."""
+        return self.multi_agent
+
+    @property
+    def acts_with_lag(self) -> bool:
+        """Whether windows are played by the state of one update ago. `act` then gives `Scored`."""
         return False
 
     def batch_shape(self, spec: Spec) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Set before JAX starts: four simulated devices, and quick compilation in place of quick code."""
 
 import atexit
+import gc
 import importlib.metadata
 import os
 import shutil
@@ -23,7 +24,9 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="jaxrl-tests-")
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 os.environ["XDG_CACHE_HOME"] = os.environ["JAX_COMPILATION_CACHE_DIR"]  # hides what --tune stored
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # of no use here, and slow to write
+gc.set_threshold(100_000, 50, 100)  # tracing makes many objects, and hardly any cycles
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -33,3 +36,24 @@ def _free_compiled_programs():
     import jax
 
     jax.clear_caches()
+
+
+# Markers that go by a test's place, or by a name that it inherits.
+_MARKED = {
+    "suites": ("tests/suites/",),
+    "learning": ("::test_it_learns_the_best_action",),
+    "quick": (
+        *("jaxrl/", "tests/losses/", "tests/learning/", "tests/envs/tasks/", "test_distributions"),
+        *("test_settings.py", "test_config.py", "test_schema.py", "test_surface.py"),
+        *("test_wrappers.py", "test_loop.py", "test_export.py", "test_links", "test_originals.py"),
+        *("test_ppo.py::TestContract::test_updates", "test_a_run_is_jaxrl_train"),
+    ),
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for marker, parts in _MARKED.items():
+            if any(part in item.nodeid for part in parts):
+                item.add_marker(marker)

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 from jaxrl.distributions import Categorical, Gaussian, MultiCategorical
 
@@ -81,3 +81,54 @@ def test_closed_form_derivatives_equal_automatic_ones(choices):
 def test_a_sample_may_have_any_integer_type(dtype):
     policy = Categorical(jnp.log(jnp.array([0.25, 0.75])))
     np.testing.assert_allclose(np.exp(policy.log_prob(np.array([1, 0], dtype))), [0.75, 0.25], 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("words", [5, 50_000])
+def test_narrow_logits_are_computed_in_float32(dtype, words):
+    logits = (3 * np.random.default_rng(0).normal(size=(4, words))).astype(dtype)
+    tokens, logs = np.array([0, words - 1, 3, -100]), special.log_softmax(logits.astype(float), -1)
+
+    @jax.jit
+    def figures(logits):
+        policy = Categorical(logits)
+        slopes = jax.grad(lambda x: Categorical(x).log_prob(tokens).sum())(logits)
+        nothing = policy.masked(jnp.zeros(words, bool)).log_prob(tokens[:, None])
+        return policy.log_prob(tokens), policy.entropy(), slopes, nothing
+
+    log_probs, entropy, slopes, nothing = figures(logits)
+    assert log_probs.dtype == entropy.dtype == jnp.float32
+    np.testing.assert_allclose(log_probs, [*logs[range(3), tokens[:3]], 0], atol=2e-5)
+    np.testing.assert_allclose(entropy, stats.entropy(np.exp(logs), axis=-1), atol=1e-4)
+    expected = (tokens[:, None] == np.arange(words)) - np.exp(logs) * (tokens[:, None] >= 0)
+    np.testing.assert_allclose(np.float32(slopes), expected, rtol=0.01, atol=1e-6)
+    np.testing.assert_allclose(nothing[:3], np.full((3, 4), -np.log(words)), 1e-6)
+
+
+def test_scoring_many_words_builds_no_row_for_each():
+    score = jax.make_jaxpr(lambda x, words: Categorical(x).log_prob(words))
+    assert "7,50000" not in str(score(np.zeros(50_000), np.arange(7)))
+
+
+@pytest.mark.parametrize(("dtype", "wanted"), [(jnp.bfloat16, "f4"), ("f2", "f4"), ("f8", "f8")])
+def test_every_distribution_widens_and_none_narrows(dtype, wanted):
+    @jax.jit
+    def figures(mean, log_std, noise):
+        gaussian = Gaussian(mean, log_std, -1, 2, True)
+        several, choices = MultiCategorical.split(mean, (2, 3)), np.array([1, 2])
+        return (
+            *(gaussian.perturbed(noise), gaussian.mode(), gaussian.action(noise)),
+            *(gaussian.log_prob(noise), gaussian.entropy()),
+            *(several.log_prob(choices), several.entropy()),
+        )
+
+    inputs = np.random.default_rng(0).normal(size=(3, 5)).astype(dtype)
+    with jax.enable_x64():
+        for found, exact in zip(figures(*inputs), figures(*inputs.astype("f8")), strict=True):
+            assert found.dtype == wanted
+            np.testing.assert_allclose(found, exact, 1e-5, 1e-6)
+
+
+def test_a_mask_of_numbers_weighs_the_probabilities():
+    policy = Categorical(jnp.zeros(3)).masked(jnp.array([1, 0.5, 0]))
+    np.testing.assert_allclose(np.exp(policy.log_prob(jnp.arange(3))), [2 / 3, 1 / 3, 0], 1e-6)

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import re
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -10,10 +11,11 @@ import textwrap
 import pytest
 
 from jaxrl.agents import AGENTS
-from tests.contract import Contract
+from jaxrl.cli import main
+from jaxrl.testing import Contract
 from tests.tiny import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def examples(page):
@@ -26,6 +28,41 @@ def examples(page):
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(examples(page), {})
+
+
+def commands(page):
+    """A page's calls of jaxrl, but for those that need a cluster, a GPU's compiler or an extra."""
+    blocks = re.findall(r"^```(?:sh|bash)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    lines = "".join(blocks).replace("\\\n", " ").splitlines()
+    needs = "--coordinator|--compile-for|--track|jaxmarl:|runs/3m|my_package"
+    return [x for x in lines if x.startswith("jaxrl ") and not re.search(needs, x)]
+
+
+def shortened(command, *words):
+    """The same with one update, at most two seeds, and a short evaluation. A later flag wins."""
+    training = "--steps 1 --eval-episodes 2 --eval-max-length 3"
+    stages = " --baseline-steps 1 --model-steps 1" * ("i2a" in words)
+    more = {
+        "train": training + stages + " --seeds 2" * ("--seeds" in words),
+        "resume": "--steps 1024",
+        "eval": "--episodes 2 --eval-max-length 3",
+        "bench": "--steps 1 --repeats 1" * ("--tune" not in words),
+    }
+    return [command, *words, *more.get(command, "").split()]
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+def test_commands_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    for block, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", page.read_text(), re.DOTALL):
+        (tmp_path / name).write_text(block)
+    earlier = ["jaxrl train ppo --env CartPole-v1 --out runs/cartpole"] * (
+        page.name == "results.md"
+    )
+    for line in earlier + commands(page):
+        assert main(shortened(*shlex.split(line, comments=True)[1:])) == 0, line
 
 
 def test_examples_import_only_public_names():
@@ -74,6 +111,7 @@ def test_every_registered_agent_is_under_contract(name):
     assert AGENTS[name] in [type(case.agent) for case in cases]
 
 
+@pytest.mark.learning
 def test_the_loop_that_takes_only_our_losses_learns(capsys):
     importlib.import_module("experiments.own_loop").main()
     lengths = [int(n) for n in re.findall(r"(\d+) steps an episode", capsys.readouterr().out)]

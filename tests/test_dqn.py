@@ -1,7 +1,5 @@
 """The agent of experiments/dqn.py."""
 
-import typing
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +7,7 @@ import pytest
 
 import jaxrl
 from experiments.dqn import DQN
-from tests.contract import Contract
+from jaxrl.testing import Contract
 from tests.probes import Clock, Lottery, Quiz
 
 SMALL = DQN(num_envs=4, rollout_length=6, hidden_sizes=(8,), samples=5, minibatches=1)
@@ -19,8 +17,7 @@ SMALL = SMALL.replace(replay_length=14)
 class TestDQN(Contract):
     agent = SMALL.replace(optimizer="sgd", learning_rate=0.05, max_grad_norm=0.5, exploration=0.5)
     env = Lottery()
-    changes: typing.ClassVar = {"minibatches": 2, "exploration_span": 1.0}
-    tested_elsewhere = ("beta1", "beta2", "epsilon")  # Adam's
+    learner, learning_steps = SMALL.replace(learning_rate=0.01), 20_000
 
 
 def test_time_limits_are_bootstrapped_and_endings_are_not():

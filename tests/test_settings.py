@@ -50,7 +50,7 @@ def test_text_and_toml_values_parse_alike(name, written, value):
         (PPO(num_envs=10**9), "GiB of memory"),
         (PPO(hidden_sizes=(10**6, 10**6)), "GiB of memory"),
         (PPO(torso="conv"), "needs a .height, width, channels. observation"),
-        (PPO(module=nn.BatchNorm(use_running_average=True)), "only parameters"),
+        (PPO(module=nn.BatchNorm(use_running_average=False)), "argument `train`"),
         (PPO(squash=True), "bounded Box"),
         (A2C(shared_network=True, value_learning_rate=0.1), "one optimiser"),
     ],
@@ -71,7 +71,8 @@ def test_floats_are_leaves_and_the_rest_is_static():
 
 
 def test_a_wrapper_passes_on_the_settings_that_it_lacks():
-    agent = NormalizeRewards(PPO()).replace(learning_rate=0.5, clip=3.0)
+    with pytest.warns(UserWarning, match="ambiguous"):
+        agent = NormalizeRewards(PPO()).replace(learning_rate=0.5, clip=3.0)
     assert agent == NormalizeRewards(PPO(learning_rate=0.5), clip=3.0)
     assert (agent.learning_rate, agent.clip) == (0.5, 3.0)
 

@@ -1,10 +1,12 @@
 """The small run that the tests of run folders share, and ways to look at a folder."""
 
+import csv
 import json
 import sys
 from pathlib import Path
 
-from jaxrl.runs.checkpoints import Checkpoints
+from jaxrl import runs
+from jaxrl.runs.store.checkpoints import Checkpoints
 
 ROOT = Path(__file__).parents[1]
 JAXRL = [sys.executable, "-m", "jaxrl"]
@@ -33,12 +35,21 @@ def as_flags(**changes):
     return [word for name, x in pairs for word in (f"--{name.replace('_', '-')}", str(x))]
 
 
+def train(folder, agent="ppo", env=ENV, **changes):
+    return runs.run(agent, env, folder, quiet=True, **SETTINGS | changes)
+
+
+def rows(folder):
+    with open(folder / "metrics.csv") as file:
+        return list(csv.DictReader(file))
+
+
 def summary(folder):
     return json.loads((folder / "summary.json").read_text())
 
 
 def outcome(folder):
     """All that must be equal between two runs that are the same, bit for bit."""
-    arrays = Checkpoints(folder / "checkpoints", 0).restore(print)[1].arrays
-    weights = {name: x.tobytes() for name, x in arrays.items()}
+    arrays = Checkpoints(folder / "checkpoints", 0).restore(print).arrays
+    weights = {(part, name): x.tobytes() for part in arrays for name, x in arrays[part].items()}
     return weights, (folder / "metrics.csv").read_text(), summary(folder)["runs"]

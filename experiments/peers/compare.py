@@ -80,7 +80,7 @@ def trial(process: subprocess.Popen, scored: bool = False) -> dict:
 
 def race(field: dict[str, Contestant], workload: Workload, repeats: int) -> list[dict]:
     """Compiles each contestant, then alternates their trials."""
-    if workload.seeds > 1 or workload.env != "CartPole-v1":
+    if workload.seeds > 1 or (workload.agent, workload.env) != ("ppo", "CartPole-v1"):
         field = {name: each for name, each in field.items() if name != "Stable-Baselines3"}
     with contextlib.ExitStack() as stack:
         processes, compiled = {}, {}

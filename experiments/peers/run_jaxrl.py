@@ -13,11 +13,11 @@ import jax
 from worker import LEARNING_RATE, Trial, Workload, serve
 
 import jaxrl
-from jaxrl.runs.benchmark import Trials, count
-from jaxrl.runs.config import Config, resolve
-from jaxrl.runs.machine import devices_for
-from jaxrl.runs.plan import list_runs
-from jaxrl.training.program import select
+from jaxrl.runs.config.layers import Config, resolve
+from jaxrl.runs.config.machine import devices_for
+from jaxrl.runs.config.plan import list_runs
+from jaxrl.runs.execute.benchmark import Trials, count
+from jaxrl.training.stacking import select
 from jaxrl.tuning.choice import default_for, using
 from jaxrl.tuning.launches import absent_device
 
@@ -25,9 +25,15 @@ KEY, ROUTE = jax.random.key(0), os.environ["ROUTE"]
 
 
 def configure(workload: Workload) -> Config:
-    names = "num_envs", "rollout_length", "minibatches", "activation", "seeds"
-    flags = {name: getattr(workload, name) for name in names} | {"learning_rate": LEARNING_RATE}
-    return resolve("ppo", workload.env, flags=flags, tuned=False)
+    flags = {name: getattr(workload, name) for name in ("num_envs", "rollout_length", "seeds")}
+    steps = workload.minibatches
+    own = {
+        "ppo": {"minibatches": steps, "activation": workload.activation},
+        "pqn": {"minibatches": steps, "epochs": 4, "optimizer": "adam"},
+        "sac": {"gradient_steps": steps, "replay_size": workload.replay, "random_steps": 0},
+    }
+    flags |= own[workload.agent] | {"learning_rate": LEARNING_RATE, "hidden_sizes": (64, 64)}
+    return resolve(workload.agent, workload.env, flags=flags, tuned=False)
 
 
 def prepare(workload: Workload) -> Trial:

@@ -10,24 +10,31 @@ from worker import LEARNING_RATE, Trial, Workload, serve
 KEY = jax.random.PRNGKey(0)
 
 
-def make(workload: Workload, steps: int) -> rejax.PPO:
-    algorithm = rejax.PPO.create(
+def make(workload: Workload, steps: int) -> rejax.Algorithm:
+    window = {"num_steps": workload.rollout_length, "num_minibatches": workload.minibatches}
+    network = {"activation": workload.activation, "hidden_layer_sizes": (64, 64)}
+    own = {
+        "ppo": window | {"num_epochs": 4, "max_grad_norm": 0.5, "agent_kwargs": network},
+        "pqn": window | {"num_epochs": 4, "max_grad_norm": 10.0},
+        "sac": {
+            "num_epochs": workload.minibatches,
+            "buffer_size": workload.replay,
+            "fill_buffer": 0,
+        },
+    }
+    algorithm = rejax.get_algo(workload.agent).create(
         env=workload.env,
         num_envs=workload.num_envs,
-        num_steps=workload.rollout_length,
-        num_minibatches=workload.minibatches,
-        num_epochs=4,
         learning_rate=LEARNING_RATE,
-        max_grad_norm=0.5,
         total_timesteps=steps,
         eval_freq=steps,
         skip_initial_evaluation=True,
-        agent_kwargs={"activation": workload.activation, "hidden_layer_sizes": (64, 64)},
+        **own[workload.agent],
     )
     return algorithm.replace(eval_callback=lambda *_: 0.0)
 
 
-def mean_return(algorithm: rejax.PPO, state: object) -> jax.Array:
+def mean_return(algorithm: rejax.Algorithm, state: object) -> jax.Array:
     env, params = algorithm.env, algorithm.env_params
     limit = params.max_steps_in_episode
     return evaluate(algorithm.make_act(state), KEY, env, params, 32, limit)[1].mean()

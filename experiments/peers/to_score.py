@@ -21,8 +21,8 @@ from typing import NamedTuple
 
 from compare import FAIR, HERE, HOME, rejax_python, report
 
-from jaxrl.runs.config import resolve
-from jaxrl.runs.logs import read_metrics
+from jaxrl.runs.config.layers import resolve
+from jaxrl.runs.store.metrics import read_metrics
 
 EPISODES, FIRST_SEED = 32, 5000
 # By our names. All have lambda 0.95 and clip 0.2; what is not given is rejax's default.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 class Workload(NamedTuple):
-    """PPO with 4 epochs and two separate 2 x 64 MLPs."""
+    """Networks are 2 x 64 MLPs. PPO and PQN take 4 epochs, and SAC `minibatches` steps of 256."""
 
     env: str
     num_envs: int
@@ -17,6 +17,8 @@ class Workload(NamedTuple):
     seeds: int
     iterations: int  # in one timed run
     activation: str = "tanh"
+    agent: str = "ppo"
+    replay: int = 2**20
 
     @property
     def steps(self) -> int:
@@ -32,6 +34,9 @@ CPU = {
     "minatar": Workload("Breakout-MinAtar", 64, 128, 8, 1, 6, "relu"),
     "acrobot": Workload("Acrobot-v1", 8, 128, 4, 1, 80),
     "small": Workload("Pendulum-v1", 8, 32, 8, 1, 160),
+    "pqn": Workload("CartPole-v1", 32, 32, 8, 1, 80, "relu", "pqn"),
+    "sac": Workload("Pendulum-v1", 16, 1, 16, 1, 80, "relu", "sac"),
+    "sac-small": Workload("Pendulum-v1", 16, 1, 16, 1, 80, "relu", "sac", 2**11),
 }
 GPU = {
     "classic": CPU["classic"]._replace(iterations=200),
@@ -39,6 +44,8 @@ GPU = {
     "wide": CPU["wide"]._replace(num_envs=8192, iterations=40),
     "minatar": CPU["minatar"]._replace(iterations=40),
     "minatar-wide": CPU["minatar"]._replace(num_envs=4096, iterations=20),
+    "pqn": CPU["pqn"]._replace(iterations=200),
+    "sac": CPU["sac"]._replace(iterations=500),
 }
 
 # Trains. Gives the steps taken, and a function for the mean return over the seeds.

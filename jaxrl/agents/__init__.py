@@ -5,9 +5,12 @@ from jaxrl.agents.curiosity import Curious
 from jaxrl.agents.feudal import Feudal
 from jaxrl.agents.i2a import I2A
 from jaxrl.agents.ic3net import IC3Net
+from jaxrl.agents.impala import IMPALA
 from jaxrl.agents.librarian import Librarian
 from jaxrl.agents.normalize import NormalizeObservations, NormalizeRewards
 from jaxrl.agents.ppo import PPO
+from jaxrl.agents.pqn import PQN
+from jaxrl.agents.sac import SAC
 from jaxrl.agents.unreal import Unreal
 from jaxrl.learning.wrapper import AgentWrapper
 from jaxrl.types import Agent
@@ -15,7 +18,10 @@ from jaxrl.types import Agent
 __all__ = [
     "A2C",
     "I2A",
+    "IMPALA",
     "PPO",
+    "PQN",
+    "SAC",
     "Curious",
     "Feudal",
     "IC3Net",
@@ -29,6 +35,9 @@ __all__ = [
 AGENTS: dict[str, type[Agent]] = {
     "a2c": A2C,
     "ppo": PPO,
+    "impala": IMPALA,
+    "pqn": PQN,
+    "sac": SAC,
     "ic3net": IC3Net,
     "feudal": Feudal,
     "librarian": Librarian,

@@ -1,7 +1,7 @@
 """Advantage actor-critic: the synchronous form of A3C (Mnih et al. 2016, arXiv:1602.01783)."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,20 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl import losses
-from jaxrl.agents.actor_critic import ActorCritic
+from jaxrl.agents.ppo import PPO
+from jaxrl.distributions import Distribution
 from jaxrl.errors import BadInput
+from jaxrl.learning import policy as acting
 from jaxrl.learning.fit import Model, Optimizer, device_share, fit
+from jaxrl.learning.learner import annealed, with_metrics
 from jaxrl.learning.statistics import explained_variance
+from jaxrl.learning.windows import device_shares, window_gae
 from jaxrl.losses.masking import masked_mean, standardized
+from jaxrl.networks.heads import Deviation
+from jaxrl.networks.layers import Activation
+from jaxrl.networks.memory import MemoryKind
+from jaxrl.networks.torsos import TorsoKind
+from jaxrl.networks.towers import ActorCriticNetwork
 from jaxrl.settings import inherited, static, traced
 from jaxrl.types import AgentState, Metrics, PyTree, Spec, Trajectory
 
@@ -35,13 +44,30 @@ class RecentEpisodes(NamedTuple):
         return RecentEpisodes(*rows[:, latest[::-1]])
 
 
-class A2C(ActorCritic):
+class A2C(acting.PolicyLearner):
     """Advantage actor-critic: one gradient step on each batch."""
 
-    learning_rate: float = inherited(ActorCritic, "learning_rate", 7e-4)
-    rollout_length: int = inherited(ActorCritic, "rollout_length", 16)
-    gae_lambda: float = inherited(ActorCritic, "gae_lambda", 1.0)
-    value_weight: float = inherited(ActorCritic, "value_weight", 1.0)
+    learning_rate: float = inherited(PPO, "learning_rate", 7e-4)
+    rollout_length: int = inherited(PPO, "rollout_length", 16)
+    gamma: float = inherited(PPO, "gamma")
+    gae_lambda: float = inherited(PPO, "gae_lambda", 1.0)
+    entropy_weight: float = inherited(PPO, "entropy_weight")
+    value_weight: float = inherited(PPO, "value_weight", 1.0)
+    standardize_advantages: bool = inherited(PPO, "standardize_advantages")
+
+    torso: TorsoKind = inherited(PPO, "torso")
+    hidden_sizes: tuple[int, ...] = inherited(PPO, "hidden_sizes")
+    activation: Activation = inherited(PPO, "activation")
+    memory: MemoryKind = inherited(PPO, "memory")
+    memory_size: int = inherited(PPO, "memory_size")
+    shared_network: bool = inherited(PPO, "shared_network")
+    deviation: Deviation = inherited(PPO, "deviation")
+    initial_std: float = inherited(PPO, "initial_std")
+    squash: bool = inherited(PPO, "squash")
+    module: Any = inherited(PPO, "module")
+    privileged: tuple[str, ...] = inherited(PPO, "privileged")
+    critic_module: Any = inherited(PPO, "critic_module")
+
     value_learning_rate: float | None = traced(
         None, "The value network's step size; none uses learning_rate.", low=0
     )
@@ -51,10 +77,16 @@ class A2C(ActorCritic):
     anneal_entropy: bool = static(True, "Lower the entropy bonus linearly to 0 over the run.")
 
     def check(self, spec: Spec, devices: int = 1) -> None:
-        super().check(spec, devices)
+        acting.check_network(self, spec)
         for name in ("value_learning_rate", "value_max_grad_norm"):
             if self.shared_network and getattr(self, name) is not None:
                 raise BadInput(f"A shared network has one optimiser, so {name} must be none.")
+
+    def network(self, spec: Spec) -> ActorCriticNetwork:
+        return acting.make_network(self, spec)
+
+    def initial_memory(self, spec: Spec) -> PyTree:
+        return acting.make_memory(self)
 
     def optimizers(self, progress: ArrayLike = 0.0) -> Optimizer:
         """One for each network, so that each has its own rate and is clipped apart."""
@@ -77,12 +109,11 @@ class A2C(ActorCritic):
         axis_name: str | None,
     ) -> tuple[AgentState, Metrics]:
         frac = 1 - jnp.asarray(progress, jnp.float32)
-        entropy_weight = self.entropy_weight * (frac if self.anneal_entropy else 1)
+        entropy_weight = annealed(self.entropy_weight, progress, self.anneal_entropy)
         loss = functools.partial(self.loss, state.spec, entropy_weight, axis_name)
         before = state.shared["model"]
-        model, metrics = fit(
-            loss, before, self.optimizers(progress), trajectory, axis_name=axis_name
-        )
+        optimizers = self.optimizers(progress)
+        model, metrics = fit(loss, before, optimizers, trajectory, key=key, axis_name=axis_name)
 
         recent = state.shared["recent"].update(trajectory, axis_name)
         policy, value = model.params["policy"], model.params["value"]
@@ -99,6 +130,18 @@ class A2C(ActorCritic):
         }
         return state.replace(shared={"model": model, "recent": recent}), metrics | diagnostics
 
+    @staticmethod
+    def log_probs(policy: Distribution, trajectory: Trajectory) -> Array:
+        """[T, B]: the log-probabilities of the samples, from the policy at all T + 1 rows."""
+        return acting.sample_log_probs(policy, trajectory)
+
+    def advantages(self, trajectory: Trajectory, values: Array) -> tuple[Array, Array]:
+        """As `PPO.advantages`."""
+        return window_gae(trajectory, values, self.gamma, self.gae_lambda)
+
+    def _targets(self, trajectory: Trajectory, values: Array, log_probs: Array) -> Any:
+        return self.advantages(trajectory, values)
+
     def loss(
         self,
         spec: Spec,
@@ -109,15 +152,16 @@ class A2C(ActorCritic):
     ) -> tuple[Array, Metrics]:
         """L = -mean(A log pi) + value_weight * mean((V - Q)^2) - entropy_weight * mean(H).
 
-        These are the weights that acted, so one pass gives both the targets and the gradient.
+        One pass gives both the targets and the gradient.
         """
         mask = trajectory.valid
         _, policy, values = self.unroll(spec, params, trajectory.start_memory, trajectory.steps)
         recorded = jax.lax.stop_gradient(values)
-        advantages, returns = self.advantages(trajectory, recorded)
+        log_probs = self.log_probs(policy, trajectory)
+        targets = self._targets(trajectory, recorded, jax.lax.stop_gradient(log_probs))
+        advantages, returns, own = with_metrics(targets, 2)
         if self.standardize_advantages:
             advantages = standardized(advantages, mask, axis_name)
-        log_probs = self.log_probs(policy, trajectory)
         policy_loss = losses.policy_gradient_loss(log_probs, advantages, mask=mask)
         value_loss = 2 * losses.value_loss(values[:-1], returns, mask=mask)
         entropy = masked_mean(policy.entropy()[:-1], mask)
@@ -130,6 +174,7 @@ class A2C(ActorCritic):
             "Q": masked_mean(returns, mask, axis_name),
             "vpreds": masked_mean(recorded[:-1], mask, axis_name),
             "explained_variance": explained_variance(recorded[:-1], returns, mask, axis_name),
+            **(device_shares(own, trajectory, axis_name) if own else {}),
         }
 
 

@@ -12,9 +12,9 @@ from jaxrl.errors import BadInput
 from jaxrl.learning.statistics import RunningMoments
 from jaxrl.learning.wrapper import AgentWrapper
 from jaxrl.settings import traced
-from jaxrl.spaces import Box, Space
+from jaxrl.spaces import Box, Space, like
 from jaxrl.tuning.scans import episode_sums
-from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
+from jaxrl.types import Agent, AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
 
 
 class NormalizeObservations(AgentWrapper):
@@ -26,14 +26,23 @@ class NormalizeObservations(AgentWrapper):
 
     clip: float = traced(10.0, "Limit on a standardised observation.", above=0)
 
+    def check(self, spec: Spec, devices: int = 1) -> None:
+        super().check(spec, devices)
+        _refuse_replay(self.agent, "normalize_observations", "Turn it off.")
+
     def inner_spec(self, spec: Spec) -> Spec:
-        obs = jax.tree.map(lambda s: Box(s.shape) if isinstance(s, Box) else s, spec.obs)
-        return dataclasses.replace(spec, obs=obs)
+        obs, state = jax.tree.map(
+            lambda s: like(s, s.shape, jnp.float32) if isinstance(s, Box) else s,
+            (spec.obs, spec.state),
+        )
+        return dataclasses.replace(spec, obs=obs, state=state)
 
     def init(self, spec: Spec, key: Array) -> AgentState:
         moments = jax.tree.map(
             lambda s: RunningMoments.create(s.shape) if isinstance(s, Box) else None, spec.obs
         )
+        if spec.state is not None:
+            moments = {"obs": moments, "state": RunningMoments.create(spec.state.shape)}
         return self.outer(spec, self.agent.init(self.inner_spec(spec), key), moments)
 
     def normalized(self, state: AgentState, steps: TimeStep) -> TimeStep:
@@ -42,7 +51,11 @@ class NormalizeObservations(AgentWrapper):
         def scale(x: Array, moments: RunningMoments | None) -> Array:
             return x if moments is None else jnp.clip(moments.normalize(x), -self.clip, self.clip)
 
-        return steps.replace(obs=jax.tree.map(scale, steps.obs, state.shared["own"]))
+        of_obs, of_state = _moments(state)
+        if of_state is not None and "state" in steps.labels:  # an export has none
+            labels = steps.labels | {"state": scale(steps.labels["state"], of_state)}
+            steps = steps.replace(labels=labels)
+        return steps.replace(obs=jax.tree.map(scale, steps.obs, of_obs))
 
     def act(
         self, state: AgentState, memory: PyTree, timestep: TimeStep, noise: PyTree, greedy: bool
@@ -64,12 +77,19 @@ class NormalizeObservations(AgentWrapper):
         def update(_: Space, x: Array, moments: Any) -> RunningMoments | None:
             return None if moments is None else moments.update(x, mask, axis_name)
 
-        moments = jax.tree.map(update, state.spec.obs, trajectory.before.obs, state.shared["own"])
+        (of_obs, of_state), before = _moments(state), trajectory.before
+        moments = jax.tree.map(update, state.spec.obs, before.obs, of_obs)
+        if of_state is not None:
+            of_state = of_state.update(before.labels["state"], trajectory.valid, axis_name)
+            moments = {"obs": moments, "state": of_state}
         return self.outer(state.spec, inner, moments), metrics
 
 
 class NormalizeRewards(AgentWrapper):
-    """Divide rewards by the running deviation of the discounted return. Reports stay raw."""
+    """Divide rewards by the return's deviation. The original IC3Net's is standardize_advantages.
+
+    The deviation is a running one, of the discounted return. Reports stay raw.
+    """
 
     gamma: float | None = traced(
         None, "The discount of that return; none uses the agent's.", low=0, high=1
@@ -78,6 +98,7 @@ class NormalizeRewards(AgentWrapper):
 
     def check(self, spec: Spec, devices: int = 1) -> None:
         super().check(spec, devices)
+        _refuse_replay(self.agent, "normalize_rewards", "Use reward_scale.")
         self.discount()
 
     def discount(self) -> float:
@@ -107,6 +128,17 @@ class NormalizeRewards(AgentWrapper):
         scaled = trajectory.replace(steps=trajectory.steps.replace(reward=rewards))
         inner, metrics = self.learn_inner(state, scaled, key, progress, axis_name)
         return self.outer(state.spec, inner, moments, running), metrics
+
+
+def _moments(state: AgentState) -> tuple[PyTree, RunningMoments | None]:
+    """Those of the observations, and of a team's global state."""
+    own = state.shared["own"]
+    return (own, None) if state.spec.state is None else (own["obs"], own["state"])
+
+
+def _refuse_replay(agent: Agent, switch: str, fix: str) -> None:
+    if getattr(agent, "needs_raw_rows", False):
+        raise BadInput(f"With {switch}, this agent's replay would mix old scales with new. {fix}")
 
 
 def _acting(trajectory: Trajectory) -> Array:

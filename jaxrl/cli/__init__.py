@@ -17,6 +17,7 @@ COMMANDS = {
     "resume": "Go on with a run, or extend it.",
     "eval": "Play fresh episodes with a trained agent, or record one.",
     "plot": "Draw learning curves.",
+    "compare": "Compare methods over tasks, with confidence intervals.",
     "export": "Write a policy as one file that runs without jaxrl.",
     "bench": "Measure training speed.",
 }
@@ -75,7 +76,7 @@ def _fail(message: str, status: int) -> int:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<8}{text}" for name, text in COMMANDS.items())
+    commands = "\n".join(f"  {name:<9}{text}" for name, text in COMMANDS.items())
     return (
         "usage: jaxrl COMMAND [options]\n\nActor-critic reinforcement learning in JAX.\n\n"
         f"commands:\n{commands}\n\n`jaxrl COMMAND --help` lists a command's options."

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,14 +12,20 @@ from jaxrl.cli import DONE, flags
 from jaxrl.cli.report import print_table
 from jaxrl.cli.train_command import Task
 from jaxrl.errors import BadInput
-from jaxrl.runs.benchmark import checked_runs, count, measure
-from jaxrl.runs.config import Config, Run, known_settings, read_config, resolve
-from jaxrl.runs.contest import hold_contest
-from jaxrl.runs.folder import write_json
-from jaxrl.runs.machine import devices_for, store_winner, tuning_for, with_winner, without_choices
-from jaxrl.runs.naming import agent_class
-from jaxrl.runs.plotting import new_figure, picture_format, save_figure
-from jaxrl.runs.summary import system
+from jaxrl.runs.config.layers import Config, known_settings, read_config, resolve
+from jaxrl.runs.config.machine import (
+    store_winner,
+    tuning_for,
+    with_winner,
+    without_choices,
+)
+from jaxrl.runs.config.naming import agent_class
+from jaxrl.runs.config.plan import Placement
+from jaxrl.runs.execute.benchmark import count, measure, plan_trials
+from jaxrl.runs.execute.contest import hold_contest
+from jaxrl.runs.output.figures import new_figure, picture_format, save_figure
+from jaxrl.runs.store.folder import write_json
+from jaxrl.runs.store.summary import system
 from jaxrl.settings import Setting
 from jaxrl.tuning.choice import using
 from jaxrl.tuning.launches import absent_device
@@ -59,7 +64,8 @@ def main(arguments: Sequence[str]) -> int:
     agent, arguments = flags.split_agent("bench", arguments)
     groups = known_settings(agent_class(agent))
     del groups["agent"]["num_envs"]
-    groups["run"] = _OWN | {name: groups["run"][name] for name in ("seed", "devices", "tuning")}
+    used = ("seed", "devices", "tuning")
+    groups["run"] = _OWN | {name: x for name, x in groups["run"].items() if name in used}
     options, given = flags.parse_with_settings(Bench, groups, f"bench {agent}", arguments)
     asked = {*given, *(["plot"] if options.plot else []), *(["profile"] if options.profile else [])}
     own = {n: s.parse(given.pop(n)) if n in given else s.default for n, s in _OWN.items()}
@@ -81,19 +87,22 @@ def main(arguments: Sequence[str]) -> int:
         resolve(agent, options.env, preset=options.preset, file=file, flags=common | envs | seeds)
         for envs, seeds in shapes
     ]
-    plans = [(config, checked_runs(config)) for config in configs]
+    is_timed = device is None and not options.tune
+    plans = [
+        (each, plan_trials(each)) for each in (map(with_winner, configs) if is_timed else configs)
+    ]
     about = system()
     hardware = f"compiled for {options.compile_for}" if device else about["device"]["kind"]
     print(f"{agent} on {configs[0].env}; {hardware}, jax {jax.__version__}", flush=True)
     if device is not None:
-        results = [_count(config, runs, device) for config, runs in plans]
-        _print_counts(results)
+        results = [_count(*plan, device) for plan in plans]
+        _print(results, "These are counts for one update, and no timings.")
     elif options.tune:
-        results = [row for config in configs for row in _tune(config, own["steps"], own["repeats"])]
+        results = [row for plan in plans for row in _tune(*plan, own["steps"], own["repeats"])]
     else:
         how = {name: own[name] for name in ("steps", "repeats", "split")}
-        results = [_time(config, **how, profile=options.profile) for config in configs]
-        _print(results)
+        results = [_time(*plan, **how, profile=options.profile) for plan in plans]
+        _print(results, "kernels: operations in one pass of the rollout / of the optimiser")
     if options.json:
         task = {"agent": agent, "env": configs[0].env, "settings": configs[0].values}
         write_json(Path(options.json), {**task, **about, "results": results})
@@ -112,20 +121,20 @@ def _check_modes(options: Bench, asked: set[str]) -> None:
         raise BadInput(f"--{unused[0]} has no effect with {mode}. Leave it out.")
 
 
-def _time(config: Config, **how: Any) -> dict[str, Any]:
-    config = with_winner(config)
+def _time(config: Config, placement: Placement, **how: Any) -> dict[str, Any]:
     with using(tuning_for(config)):
-        runs = checked_runs(config)
-        return measure(runs, devices_for(config, runs, steps=math.inf), **how)
+        return measure(*placement, **how)
 
 
-def _count(config: Config, runs: list[Run], device: Any) -> dict[str, Any]:
+def _count(config: Config, placement: Placement, device: Any) -> dict[str, Any]:
     with using(tuning_for(config, "gpu")):
-        return count(runs, device)
+        return count(placement.runs, device)
 
 
-def _tune(config: Config, steps: int | None, repeats: int) -> list[dict[str, Any]]:
-    field, winner = hold_contest(config, steps, repeats)
+def _tune(
+    config: Config, placement: Placement, steps: int | None, repeats: int
+) -> list[dict[str, Any]]:
+    field, winner = hold_contest(config, placement, steps, repeats)
     precision = config.values.get("precision", "")
     print_table(
         ["tuning", "devices", "precision", "steps/s", "error", ""],
@@ -151,42 +160,33 @@ def _tune(config: Config, steps: int | None, repeats: int) -> list[dict[str, Any
     ]
 
 
-def _print_counts(results: list[dict[str, Any]]) -> None:
-    rows = [
-        {
-            "envs x steps": f"{r['num_envs']} x {r['rollout_length']}",
-            "seeds": str(r["seeds"]),
-            "operations": f"{r['operations']:,}",
-            "host launches": f"{r['host_launches']:,}",
-            "compile": f"{r['compile_seconds']:.1f} s",
-            "program": f"{r['program_bytes'] / 2**20:,.1f} MiB",
-            "estimate": f"{r['estimated_bytes'] / 2**20:,.1f} MiB",
-        }
-        for r in results
-    ]
+def _print(results: list[dict[str, Any]], footnote: str) -> None:
+    rows = [_cells(result) for result in results]
     print_table(list(rows[0]), (list(row.values()) for row in rows))
-    print("These are counts for one update, and no timings.")
+    print(footnote)
 
 
-def _print(results: list[dict[str, Any]]) -> None:
-    rows = [
-        {
-            "envs x steps": f"{r['num_envs']} x {r['rollout_length']}",
-            "seeds": str(r["seeds"]),
-            "devices": str(r["devices"]),
-            "steps/s": f"{r['steps_per_second']:,.0f}",
-            "range": f"{r['steps_per_second_min']:,.0f} to {r['steps_per_second_max']:,.0f}",
-            "compile": f"{r['compile_seconds']:.1f} s",
-            "program": f"{r['program_bytes'] / 2**20:,.1f} MiB",
-            "estimate": f"{r['estimated_bytes'] / 2**20:,.1f} MiB",
-            "peak so far": f"{r['peak_memory_bytes'] / 2**20:,.0f} MiB",
-            **{name: f"{share:.0%}" for name, share in r.get("split", {}).items()},
-            "kernels": " / ".join(str(count or "-") for count in r["kernels"].values()),
-        }
-        for r in results
-    ]
-    print_table(list(rows[0]), (list(row.values()) for row in rows))
-    print("kernels: operations in one pass of the rollout / of the optimiser")
+def _cells(r: dict[str, Any]) -> dict[str, str]:
+    """One row, of timings or of counts."""
+    shape = {"envs x steps": f"{r['num_envs']} x {r['rollout_length']}", "seeds": str(r["seeds"])}
+    costs = {
+        "compile": f"{r['compile_seconds']:.1f} s",
+        "program": f"{r['program_bytes'] / 2**20:,.1f} MiB",
+        "estimate": f"{r['estimated_bytes'] / 2**20:,.1f} MiB",
+    }
+    if "operations" in r:
+        counts = {"operations": f"{r['operations']:,}", "host launches": f"{r['host_launches']:,}"}
+        return shape | counts | costs
+    return {
+        **shape,
+        "devices": str(r["devices"]),
+        "steps/s": f"{r['steps_per_second']:,.0f}",
+        "range": f"{r['steps_per_second_min']:,.0f} to {r['steps_per_second_max']:,.0f}",
+        **costs,
+        "peak so far": f"{r['peak_memory_bytes'] / 2**20:,.0f} MiB",
+        **{name: f"{share:.0%}" for name, share in r.get("split", {}).items()},
+        "kernels": " / ".join(str(count or "-") for count in r["kernels"].values()),
+    }
 
 
 def _draw(results: list[dict[str, Any]], out: Path) -> None:

@@ -1,11 +1,16 @@
 """The flags that join this process to others."""
 
 import dataclasses
+import os
+import re
+from collections.abc import Mapping
 
 import jax
 
 from jaxrl.cli.startup import set_cpu_devices
 from jaxrl.errors import BadInput
+from jaxrl.runs.output.display import warn
+from jaxrl.tuning.devices import local_gpus
 
 _HEARTBEAT_SECONDS = 30
 
@@ -29,6 +34,14 @@ class Cluster:
             return
         if not self.distributed and not all(given):
             raise BadInput("Give --coordinator, --num-processes and --process-id together.")
+        if self.coordinator is not None and not _is_address(self.coordinator):
+            raise BadInput(
+                f"--coordinator is {self.coordinator!r}, but must be HOST:PORT, with a port from 1 "
+                "to 65535, such as host0:1234."
+            )
+        count, number = self.num_processes, self.process_id
+        if count is not None and number is not None and not 0 <= number < count:
+            raise BadInput(f"--process-id is {number}, but must be from 0 and below {count}.")
         set_cpu_devices(1)  # the processes on a host share its cores
         try:
             jax.distributed.initialize(
@@ -43,3 +56,24 @@ class Cluster:
                 f"Cannot join a cluster: {error} "
                 "Check --coordinator HOST:PORT, --num-processes and --process-id."
             ) from None
+        if self.distributed and (gpus := local_gpus()):
+            warn_if_idle(os.environ, gpus)
+
+
+def warn_if_idle(variables: Mapping[str, str], own_gpus: int) -> None:
+    """Under SLURM, JAX gives a task one GPU, however many the node has. Its first task warns."""
+    gpus, layout = (variables.get(f"SLURM_{x}") for x in ("GPUS_ON_NODE", "STEP_TASKS_PER_NODE"))
+    if not gpus or not layout or variables.get("SLURM_LOCALID") != "0":
+        return
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", layout)  # "4(x2),3" stands for 4, 4, 3
+    tasks = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
+    if (used := own_gpus * tasks[int(variables["SLURM_NODEID"])]) < int(gpus):
+        warn(
+            f"Only {used} of this node's {gpus} GPUs will be used, since JAX gives each SLURM task "
+            f"one. Ask for --ntasks-per-node={gpus}."
+        )
+
+
+def _is_address(text: str) -> bool:
+    host, _, port = text.rpartition(":")
+    return bool(host) and port.isascii() and port.isdecimal() and 0 < int(port) < 2**16

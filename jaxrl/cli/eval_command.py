@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxrl.cli import DONE, flags
 from jaxrl.cli.report import describe, print_table
-from jaxrl.runs.config import RunSettings
-from jaxrl.runs.display import warn, warn_if_cut
-from jaxrl.runs.folder import Folder
-from jaxrl.runs.loading import trained_runs
-from jaxrl.runs.video import record
+from jaxrl.runs.config.run_settings import RunSettings
+from jaxrl.runs.output.display import evaluating, warn, warn_if_cut
+from jaxrl.runs.output.video import record
+from jaxrl.runs.store.folder import Folder
+from jaxrl.runs.store.loading import trained_runs
 from jaxrl.settings import settings_of
 from jaxrl.training import evaluate
 
@@ -33,6 +33,8 @@ class Eval(flags.Stored):
     """The seed of the episodes."""
     video: str | None = None
     """Also write one episode of the first run to this GIF."""
+    eval_max_length: int | None = None
+    """Cut the episodes after this many steps; by default as in the run."""
     env_option: flags.Pairs = dataclasses.field(default_factory=list)
     """Change an option of the environment."""
 
@@ -44,20 +46,27 @@ def main(arguments: Sequence[str]) -> int:
     rows: list[list[str]] = []
     folder = Folder(options.folder)
     config = folder.read_config(options.agent, options.env)
+    if options.eval_max_length is not None:
+        config = config.updated(eval_max_length=options.eval_max_length)
+    limit = config.run.eval_max_length
     for run, state in trained_runs(folder, config, options.run, options.best, warn):
         env = config.make_env(run.overrides | changes) if changes else run.env
         episodes = env.eval_episodes if options.episodes is None else options.episodes
         if options.video and not rows:
             record(run.agent, state, env, key, options.video, greedy=options.greedy)
-        scores = evaluate(run.agent, state, env, key, episodes, greedy=options.greedy)
-        warn_if_cut(np.asarray(scores["length"]))
+        with evaluating(warn, limit):
+            played = evaluate(
+                run.agent, state, env, key, episodes, greedy=options.greedy, max_length=limit
+            )
+            scores = jax.device_get(played)
+        warn_if_cut(scores["length"], limit)
         names = ["return", *sorted(set(scores) - {"return"})]
         place = [
             str(run.number),
             f"{run.seed} {describe(run.overrides)}",
             f"{int(state.env_steps):,}",
         ]
-        rows.append([*place, *(_with_interval(np.asarray(scores[name])) for name in names)])
+        rows.append([*place, *(_with_interval(scores[name]) for name in names)])
     policy = "greedy" if options.greedy else "sampled"
     print(f"Mean of {episodes} {policy} episodes, with its 95% confidence interval:")
     print_table(["run", "seed", "steps", *names], rows)

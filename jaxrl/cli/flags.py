@@ -11,7 +11,7 @@ import tyro
 from jaxrl.agents import AGENTS
 from jaxrl.cli.startup import find_local_code
 from jaxrl.errors import BadInput, unknown
-from jaxrl.runs.config import summary_line
+from jaxrl.runs.config.layers import summary_line
 from jaxrl.settings import Setting
 
 Options = TypeVar("Options")
@@ -117,8 +117,10 @@ def _flag(setting: Setting) -> Any:
     origin = typing.get_origin(kind)
     if origin is Literal:
         metavar = "{" + ",".join(typing.get_args(kind)) + "}"
+    elif origin:
+        metavar = "N,N" if typing.get_args(kind)[0] in (int, float) else "NAME,NAME"
     else:
-        metavar = "[true|false]" if kind is bool else "N,N" if origin else kind.__name__.upper()
+        metavar = "[true|false]" if kind is bool else kind.__name__.upper()
     spec: Any = tyro.constructors.PrimitiveConstructorSpec(
         nargs="*" if kind is bool or origin is tuple else 1,
         metavar=metavar,

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import tyro
 
 from jaxrl.cli import DONE, flags
-from jaxrl.errors import BadInput
+from jaxrl.cli.compare_command import labelled
 from jaxrl.runs import plot
 
 
 @dataclasses.dataclass
 class Plot:
-    """Draw the median over seeds with its quartiles, one colour per folder or swept setting."""
+    """Draw the median over seeds with its quartiles, in a panel for each task."""
 
     folders: tyro.conf.Positional[list[str]]
-    """Run folders."""
+    """Run folders, or folders of them. NAME=DIR names the line of DIR."""
     out: str = "curves.png"
     """The picture to write: .png, .svg, .pdf or .jpg."""
     metric: str = "episode_return"
@@ -24,8 +24,6 @@ class Plot:
 
 def main(arguments: Sequence[str]) -> int:
     options = flags.parse(Plot, "plot", arguments)
-    if not options.folders:
-        raise BadInput("Name at least one run folder: jaxrl plot DIR...")
-    plot(options.folders, options.out, metric=options.metric)
+    plot(labelled(options.folders), options.out, metric=options.metric)
     print(f"Wrote {options.out}")
     return DONE

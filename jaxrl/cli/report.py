@@ -1,31 +1,22 @@
 """What the command line prints when a run ends."""
 
 import collections
+import os
 import shlex
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from jaxrl.cli import DONE, FAILED, INTERRUPTED
 from jaxrl.envs.registry import names_code
-from jaxrl.runs.naming import is_own_agent
+from jaxrl.runs.config.naming import is_own_agent
+from jaxrl.runs.output.tables import table_text
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for row in rows:
-        table.add_row(*row)
-    width = None if sys.stdout.isatty() else 10_000
-    console = Console(markup=False, emoji=False, highlight=False, width=width)
-    with console.capture() as drawn:
-        console.print(table)
-    print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
+    print(table_text(columns, rows))
 
 
 def describe(overrides: dict[str, Any]) -> str:
@@ -39,7 +30,8 @@ def conclude(summary: dict[str, Any], folder: str) -> int:
         if "interrupted" in statuses:
             env = ["--env", summary["env"]] if names_code(summary["env"]) else []
             agent = ["--agent", summary["agent"]] if is_own_agent(summary["agent"]) else []
-            command = shlex.join(["jaxrl", "resume", folder, *agent, *env])
+            path = os.path.join(".", folder) if folder.startswith("-") else folder  # not a flag
+            command = shlex.join(["jaxrl", "resume", path, *agent, *env])
             print(f"Stopped and saved. To go on:\n  {command}")
         else:
             _print_ranking(summary["runs"])

@@ -11,7 +11,7 @@ from jaxrl.cli.cluster import Cluster
 from jaxrl.cli.report import conclude
 from jaxrl.cli.startup import make_recorded_devices
 from jaxrl.runs import resume
-from jaxrl.runs.folder import Folder
+from jaxrl.runs.store.folder import Folder
 
 
 @dataclasses.dataclass(kw_only=True)

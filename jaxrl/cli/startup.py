@@ -8,9 +8,9 @@ from pathlib import Path
 import jax
 
 from jaxrl.envs.registry import names_code
-from jaxrl.runs.config import read_config
-from jaxrl.runs.machine import cache_folder
-from jaxrl.runs.naming import is_own_agent
+from jaxrl.runs.config.layers import read_config
+from jaxrl.runs.config.machine import cache_folder
+from jaxrl.runs.config.naming import is_own_agent
 from jaxrl.tuning.devices import usable_cores
 
 _MOST_DEVICES = 1024

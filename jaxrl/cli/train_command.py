@@ -12,8 +12,8 @@ from jaxrl.cli.report import conclude
 from jaxrl.cli.startup import find_local_code, make_recorded_devices
 from jaxrl.errors import BadInput
 from jaxrl.runs import run
-from jaxrl.runs.config import known_settings
-from jaxrl.runs.naming import agent_class
+from jaxrl.runs.config.layers import known_settings
+from jaxrl.runs.config.naming import agent_class
 
 
 @dataclasses.dataclass(kw_only=True)

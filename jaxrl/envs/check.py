@@ -12,9 +12,9 @@ from jax.tree_util import keystr
 
 from jaxrl import spaces
 from jaxrl.envs.foreign import convert_space
-from jaxrl.envs.gymnasium_adapter import GymnasiumEnv
-from jaxrl.envs.gymnax_adapter import GymnaxEnv
 from jaxrl.envs.registry import make_env
+from jaxrl.envs.simulators import PythonEnv, some_action
+from jaxrl.envs.suites.gymnax import GymnaxEnv
 from jaxrl.envs.wrappers import EnvWrapper
 from jaxrl.errors import BadInput
 from jaxrl.settings import Setting
@@ -54,13 +54,15 @@ def _foreign_problems(env: Env) -> Iterator[str]:
     if isinstance(env, GymnaxEnv):
         declared = env.env.observation_space(env.params)
         key, action = jax.random.key(0), spaces.zeros(env.spec.action)
+        if "actions" in env.spec.constants:
+            action = env.spec.constants["actions"].for_jax(action)
         first, state = env.env.reset(key, env.params)
         second = jax.eval_shape(env.env.step, key, state, action, env.params)[0]
-    elif isinstance(env, GymnasiumEnv):
+    elif isinstance(env, PythonEnv) and env.spec.agents is None:
         with env.factory() as one:
             declared, first = one.observation_space, one.reset(seed=0)[0]
-            one.action_space.seed(0)
-            second = one.step(one.action_space.sample())[0]
+            mask = env.rules.reset(one, 0).info.get("mask") if env.spec.action_mask else None
+            second = one.step(some_action(env.spec.constants["actions"], mask))[0]
     else:
         return
     for when, obs in (("reset", first), ("step", second)):
@@ -119,16 +121,17 @@ def _play_problems(env: Env, steps: int, random_start: bool) -> Iterator[str]:
         reset, step = jax.jit(jax.vmap(reset, (0, None))), jax.jit(jax.vmap(step, (0, 0, 0, None)))
     keys = functools.partial(_keys, jax.random.key(0))
     state, row = play = reset(keys(0), 1.0)
-    if random_start and all((x == x[0]).all() for x in _arrays(row if env.on_host else play)):
+    if random_start and all((x == x[0]).all() for x in _arrays(row.obs if env.on_host else play)):
         yield (
             f"reset ignores its key: {_EPISODES} keys gave the same start. "
             "If that is meant, pass random_start=False."
         )
-    if env.on_host and not all(map(np.array_equal, _arrays(row), _arrays(reset(keys(0), 1.0)[1]))):
+    again = reset(keys(0), 1.0)[1] if env.on_host else row
+    if env.on_host and not all(map(np.array_equal, _arrays(row.obs), _arrays(again.obs))):
         yield "reset ignores its key: one seed gave two starts. Draw from `self.np_random`."
     playing = np.ones(_EPISODES, bool)
     for time in range(steps + 1):
-        if problems := list(_value_problems(env.spec, jax.device_get(row), playing)):
+        if problems := list(_value_problems(env, jax.device_get(row), playing)):
             yield from (f"{f'step {time}' if time else 'reset'}: {line}" for line in problems)
             return
         playing &= ~np.asarray(row.last)
@@ -138,8 +141,10 @@ def _play_problems(env: Env, steps: int, random_start: bool) -> Iterator[str]:
         state, row = step(state, actions, keys(2 * time + 2), 1.0)
 
 
-def _value_problems(spec: Spec, row: TimeStep, playing: np.ndarray) -> Iterator[str]:
-    for name in ("obs", "reward", "stats"):
+def _value_problems(env: Env, row: TimeStep, playing: np.ndarray) -> Iterator[str]:
+    spec, on_host = env.spec, env.on_host
+    # On the host, a figure is NaN where `info` lacks it.
+    for name in ("obs", "reward") if on_host else ("obs", "reward", "stats"):
         for path, x in _by_path(name, getattr(row, name)).items():
             if not np.isfinite(x[playing]).all():
                 yield f"{path} holds {'NaN' if np.isnan(x[playing]).any() else 'an infinity'}."
@@ -147,7 +152,7 @@ def _value_problems(spec: Spec, row: TimeStep, playing: np.ndarray) -> Iterator[
         _by_path("obs", row.obs).items(), jax.tree.leaves(spec.obs), strict=True
     ):
         if not isinstance(space, spaces.Box):
-            sizes = space.n if isinstance(space, spaces.Discrete) else np.array(space.sizes)
+            sizes = np.reshape(spaces.sizes_of(space), space.shape)
             if ((x[playing] < 0) | (x[playing] >= sizes)).any():
                 yield f"{path} lies outside {space}."
     if row.action_mask is not None and not row.action_mask[playing & ~row.last].any(-1).all():

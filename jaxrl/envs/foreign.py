@@ -1,59 +1,58 @@
-"""Spaces, observations and options of gymnax, Gymnasium and envpool, in our terms."""
+"""The spaces and observations of other libraries, in our terms."""
 
-import difflib
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl.errors import BadInput
-from jaxrl.settings import Setting
 from jaxrl.spaces import Box, Discrete, MultiDiscrete, Space
 
 MASK_KEY = "action_mask"
-# What another library's constructor raises for a value that it cannot use.
-OPTION_ERRORS = (ArithmeticError, AssertionError, LookupError, TypeError, ValueError)
+# The loop gives these names a meaning, so another library's figures go by others.
+RENAMED_STATS = {name: f"info_{name}" for name in ("reward", "game_over", "return", "length")}
 
 
 def convert_space(space: Any) -> Any:
     """A pytree of our spaces."""
+    return jax.tree.map(_converted, nested(space))
+
+
+def nested(space: Any) -> Any:
+    """Dicts and tuples of the library's own simple spaces."""
+    if isinstance(parts := getattr(space, "spaces", space), Mapping):
+        return {name: nested(part) for name, part in parts.items()}
+    if isinstance(parts, list | tuple) and type(space).__name__ != "OneOf":
+        return tuple(map(nested, parts))
+    return space
+
+
+def _converted(space: Any) -> Space:
     if isinstance(space, Space):
         return space
-    if isinstance(parts := getattr(space, "spaces", space), Mapping):
-        return {name: convert_space(part) for name, part in parts.items()}
-    if isinstance(parts, list | tuple):
-        return tuple(map(convert_space, parts))
-    if hasattr(space, "nvec") and np.ndim(space.nvec) == 1:
-        return MultiDiscrete(space.nvec)
-    if hasattr(space, "n") and space.shape == ():
-        return Discrete(int(space.n))
+    if (sizes := getattr(space, "nvec", getattr(space, "num_categories", None))) is not None:
+        return MultiDiscrete(np.asarray(sizes).tolist()) if np.ndim(sizes) else Discrete(int(sizes))
     if hasattr(space, "n"):
-        return Box(space.shape, bool)
+        return Discrete(int(space.n)) if space.shape == () else Box(space.shape, bool)
     if hasattr(space, "low"):
         shape = (space.shape,) if isinstance(space.shape, int) else space.shape
         with np.errstate(over="ignore"):  # a bound beyond float32 is no bound
             return Box(shape, jax.dtypes.canonicalize_dtype(space.dtype), space.low, space.high)
     raise BadInput(
-        f"The space {type(space).__name__} is not supported. "
-        "Use Box, Discrete or MultiDiscrete, or a Dict or Tuple of them."
+        f"The space {type(space).__name__} has no fixed size, so it is not supported. "
+        "Use Box, Discrete, MultiDiscrete or MultiBinary, or any Dict or Tuple of them."
     )
 
 
-def convert_action_space(space: Any) -> Space:
-    """One of our spaces. A tuple of Discrete spaces becomes a MultiDiscrete."""
-    action = convert_space(space)
-    if isinstance(action, tuple) and all(isinstance(part, Discrete) for part in action):
-        return MultiDiscrete(tuple(part.n for part in action))
-    if isinstance(action, Box) and action.dtype == bool and len(action.shape) == 1:
-        return MultiDiscrete((2,) * action.shape[0])
-    if not isinstance(action, Space) or (isinstance(action, Box) and action.dtype.kind != "f"):
-        raise BadInput(
-            f"The action space {type(space).__name__} of {action} is not supported. "
-            "Use one Discrete, MultiDiscrete or float Box."
-        )
-    return action
+def arranged(like: Any, value: Any) -> Any:
+    """A value in the containers of `like`, whichever kind of mapping, record or list it came in."""
+    if isinstance(like, dict):
+        entry = value.__getitem__ if isinstance(value, Mapping) else value.__getattribute__
+        return {name: arranged(part, entry(name)) for name, part in like.items()}
+    if isinstance(like, tuple):
+        return tuple(arranged(*pair) for pair in zip(like, value, strict=True))
+    return value
 
 
 def split_mask(obs: Any) -> tuple[Any, Any]:
@@ -63,49 +62,26 @@ def split_mask(obs: Any) -> tuple[Any, Any]:
     return {name: part for name, part in obs.items() if name != MASK_KEY}, obs.get(MASK_KEY)
 
 
-def first_values(space: Any) -> Any:
-    """What each part of a space counts from, as a pytree. Our discrete spaces count from 0."""
-    if isinstance(parts := getattr(space, "spaces", None), Mapping):
-        return {name: first_values(part) for name, part in parts.items()}
-    if parts is not None:
-        return tuple(map(first_values, parts))
-    return getattr(space, "start", 0)
+def first_values(space: Any) -> tuple[Any, ...]:
+    """What each array of an observation counts from. Our discrete spaces count from 0."""
+    starts = [getattr(part, "start", 0) for part in jax.tree.leaves(split_mask(nested(space))[0])]
+    return tuple(np.asarray(x) if np.any(x) else 0 for x in starts)
 
 
-def start_constants(obs_space: Any, action_space: Any) -> dict[str, Any]:
-    """Spec constants from which an export undoes the shifts. Most spaces need none."""
-    obs = jax.tree.leaves(split_mask(first_values(obs_space))[0])
-    starts = [tuple(np.ravel(x).tolist()) for x in (*obs, first_values(action_space))]
-    return {"starts": tuple(starts)} if any(map(any, starts)) else {}
+def start_constants(space: Any) -> dict[str, Any]:
+    """The spec's constant from which an export shifts observations. Most spaces need none."""
+    starts = tuple(_as_tuples(np.asarray(x).tolist()) for x in first_values(space))
+    return {"starts": starts} if any(map(np.any, starts)) else {}
 
 
 def from_zero(obs: Any, firsts: Sequence[Any]) -> Any:
-    """Shifts observations to count from 0, given the leaves of their space's `first_values`."""
+    """Shifts observations to count from 0, given their `first_values`."""
     arrays, structure = jax.tree.flatten(obs)
     pairs = zip(arrays, firsts, strict=True)
-    return jax.tree.unflatten(structure, [x - first if np.any(first) else x for x, first in pairs])
+    return jax.tree.unflatten(
+        structure, [x - np.asarray(at) if np.any(at) else x for x, at in pairs]
+    )
 
 
-def find_id(library: str, name: str, ids: Collection[str], listing: str) -> str:
-    """`name` if it is among `ids`, or else its latest version. `listing` is code that shows all."""
-    if name in ids:
-        return name
-    if versions := [each for each in ids if re.fullmatch(rf"{re.escape(name)}-v\d+", each)]:
-        return max(versions, key=lambda each: int(each.rpartition("-v")[2]))
-    by_lowercase = {each.lower(): each for each in ids}
-    nearest = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0.4)
-    advice = f"Did you mean {by_lowercase[nearest[0]]!r}? " if nearest else ""
-    raise BadInput(f"Unknown {library} environment {name!r}. {advice}{listing} has them all.")
-
-
-def plain_settings(defaults: dict[str, Any], bounds: Mapping[str, float]) -> dict[str, Setting]:
-    """A setting for each default that is a number, a truth value or text."""
-    defaults = {
-        name: np.zeros((), x.dtype).item() if getattr(x, "shape", None) == () else x
-        for name, x in defaults.items()
-    }
-    return {
-        name: Setting(name, type(default), default, bounds)
-        for name, default in defaults.items()
-        if type(default) in (bool, int, float, str)
-    }
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value

@@ -5,7 +5,7 @@ A host environment is batched already, and resets itself on the step after an ep
 program when it is traced, and directly when it is not.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl.callbacks import call_python
-from jaxrl.envs.foreign import split_mask
 from jaxrl.errors import BadInput
 from jaxrl.settings import opaque
-from jaxrl.spaces import Box
 from jaxrl.types import Env, PyTree, Spec, TimeStep
 
 
@@ -26,10 +24,10 @@ class Outcome(NamedTuple):
     """What a pool returns, in its own layout and types. Each array is [B, ...]."""
 
     obs: PyTree
-    reward: Array | np.ndarray
-    terminated: Array | np.ndarray
-    truncated: Array | np.ndarray
-    info: dict[str, Array]
+    reward: Any
+    terminated: Any
+    truncated: Any  # for a team it has no agent axis, and tells that the episode is over
+    info: dict[str, Any]  # "mask", "alive" and "state" go into the row; the rest is the pool's own
 
     @staticmethod
     def start(obs: PyTree, info: dict[str, Array], count: int) -> "Outcome":
@@ -57,19 +55,22 @@ class Pool:
 
     def traced_step(self, handle: Array, actions: Array) -> tuple[Array, Outcome]:
         """`step` within a compiled program."""
-        arrays = jax.eval_shape(lambda *tree: tree, self.start.obs, self.start.info)
-        # Each array that crosses costs more than a simple environment's step, so three are joined.
-        joined = jax.ShapeDtypeStruct((3, len(actions)), np.float32)
+        like, count = jax.eval_shape(lambda start: start, self.start), len(actions)
+        # Each array that crosses costs more than a simple environment's step, so most are joined.
+        small, structure = jax.tree.flatten(like._replace(obs=None))
+        widths = [x.size // count for x in small]
+        joined = jax.ShapeDtypeStruct((count, sum(widths)), np.float32)
 
         def step(_: Array, actions: Array) -> PyTree:
-            obs, *scalars, info = self.step(np.asarray(actions))
-            cast = jax.tree.map(lambda like, x: np.asarray(x, like.dtype), arrays, (obs, info))
-            return self.handle, np.array(scalars, np.float32), cast
+            outcome = self.step(np.asarray(actions))
+            obs = jax.tree.map(lambda like, x: np.asarray(x, like.dtype), like.obs, outcome.obs)
+            columns = [x.reshape(count, -1) for x in jax.tree.leaves(outcome._replace(obs=None))]
+            return self.handle, np.concatenate(columns, 1, dtype=np.float32), obs
 
-        handle, (reward, terminated, truncated), (obs, info) = call_python(
-            step, (self.handle, joined, arrays), handle, actions
-        )
-        return handle, Outcome(obs, reward, terminated > 0, truncated > 0, info)
+        handle, table, obs = call_python(step, (self.handle, joined, like.obs), handle, actions)
+        pairs = zip(jax.lax.split(table, widths, 1), small, strict=True)
+        arrays = [x.reshape(like.shape).astype(like.dtype) for x, like in pairs]
+        return handle, jax.tree.unflatten(structure, arrays)._replace(obs=obs)
 
 
 class HostState(struct.PyTreeNode):
@@ -97,13 +98,18 @@ class HostEnv(Env):
     def spec(self) -> Spec:
         return self.described
 
+    @property
+    def blank_stats(self) -> dict[str, np.ndarray]:
+        """Zeros like one row's stats, with which an update is sized before a pool starts."""
+        return {}
+
     def open(self, seeds: list[int]) -> Pool:
         """Builds and resets a pool, with one environment for each seed."""
         raise NotImplementedError
 
-    def observe(self, outcome: Outcome) -> tuple[PyTree, dict[str, Array]]:
-        """The observations as `spec` lays them out, and the stats. It runs on the device."""
-        return outcome.obs, {}
+    def observe(self, outcome: Outcome) -> tuple[Outcome, dict[str, Array]]:
+        """The outcome as `spec` lays it out, and the stats. It runs on the device."""
+        return outcome, {}
 
     def reset(self, key: Array, progress: ArrayLike) -> tuple[HostState, TimeStep]:
         if isinstance(key, jax.core.Tracer):
@@ -119,10 +125,6 @@ class HostEnv(Env):
         self, state: HostState, action: Array, key: Array, progress: ArrayLike
     ) -> tuple[HostState, TimeStep]:
         traced = any(isinstance(x, jax.core.Tracer) for x in (action, state.last))
-        if isinstance(space := self.spec.action, Box):
-            # After a NaN the window is still played to its end, and must not crash the simulator.
-            numpy = jnp if traced else np
-            action = numpy.clip(numpy.nan_to_num(numpy.asarray(action)), space.low, space.high)
         if traced:
             handle, outcome = state.pool.traced_step(jnp.asarray(state.handle), action)
             state = state.replace(handle=handle)
@@ -144,15 +146,16 @@ def _seeds(key: Array) -> Array:
 
 @jax.jit
 def _timestep(env: HostEnv, outcome: Outcome, first: Array) -> TimeStep:
-    obs, stats = env.observe(outcome)
-    obs, mask = split_mask(obs)
-    terminated = jnp.asarray(outcome.terminated, bool)
+    (obs, reward, terminated, truncated, info), stats = env.observe(outcome)
+    terminated, truncated = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
     return TimeStep(
         obs=jax.tree.map(lambda space, x: x.astype(space.dtype), env.spec.obs, obs),
         first=first,
-        last=terminated | outcome.truncated,
-        reward=jnp.asarray(outcome.reward, jnp.float32),
+        last=terminated | truncated if env.spec.agents is None else truncated,
+        reward=jnp.asarray(reward, jnp.float32),
         terminated=terminated,
-        action_mask=None if mask is None else mask.astype(bool),
+        alive=info.get("alive"),
+        action_mask=info.get("mask"),
         stats=stats,
+        labels={"state": info["state"]} if "state" in info else {},
     )

@@ -3,19 +3,19 @@
 import dataclasses
 import functools
 import inspect
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
-from jaxrl.envs.envpool_adapter import envpool_aliases, make_envpool
-from jaxrl.envs.gymnax_adapter import NEEDS_DOWNLOAD, from_gymnax, gymnax_names, make_gymnax
+from jaxrl.envs.randomized import randomized
+from jaxrl.envs.suites import suite_named, suite_of
+from jaxrl.envs.suites.gymnax import NEEDS_DOWNLOAD, from_gymnax, gymnax_names, make_gymnax
 from jaxrl.envs.tasks import TASKS
-from jaxrl.envs.wrappers import Wrapping
+from jaxrl.envs.wrapping import Wrapping
 from jaxrl.errors import BadInput, unknown
 from jaxrl.importing import import_named
-from jaxrl.settings import check_settings, parse_values, settings_of
+from jaxrl.settings import Setting, check_settings, parse_values, settings_of
 from jaxrl.types import Env
 
 # Tasks whose time limit is part of the game.
@@ -34,21 +34,30 @@ def make_env(source: Any, /, **options: Any) -> Env:
     """Makes an environment.
 
     Args:
-        source: A name from `jaxrl list`, "envpool:ID", "gymnasium:ID", "my_module:factory", a
-            factory itself, or what a factory returns: a gymnax environment, an (env, params) pair,
-            or a `jaxrl.types.Env`. A factory may also return a Gymnasium environment.
+        source: A name from `jaxrl list`, "SUITE:ID" such as "brax:ant", "my_module:factory", a
+            factory itself, or what a factory returns: an environment of gymnax or of a suite, an
+            (env, params) pair, or a `jaxrl.types.Env`. Only Gymnasium's need a factory.
         options: Those of `Wrapping`, such as `frame_stack`, and the environment's own: its
             parameters and constructor arguments, or a factory's arguments. Float options of a JAX
-            environment may be traced.
+            environment may be traced, or drawn for each episode: `randomize` gives each a range
+            (low, high) or a function of a key, or is one such function that returns a dict. With
+            `observe_randomized`, the observation's entry "privileged" shows what was drawn.
     """
     options = {name.replace("-", "_"): value for name, value in options.items()}
     names = [field.name for field in dataclasses.fields(Wrapping)]  # type: ignore[arg-type]
+    if not callable(transform := options.get("reward_transform", abs)):
+        raise BadInput(
+            f"reward_transform is {transform!r}, but must be a function, given from Python. "
+            "The flags have reward_scale and reward_clip."
+        )
+    draws = _take_draws(source, options)
+    shown = Setting("observe_randomized", bool).parse(options.pop("observe_randomized", False))
     wrapping = _configured(Wrapping(), {k: options.pop(k) for k in names if k in options})
     if isinstance(source, str) and source in _TERMINAL_LIMITS and wrapping.terminal_limit is None:
         wrapping = wrapping.replace(terminal_limit=True)
     env = _named(source, options) if isinstance(source, str) else _adapted(source, options)
     check_settings(env)
-    return wrapping.wrap(env)
+    return wrapping.wrap(randomized(env, draws, shown, options))
 
 
 def env_names() -> list[str]:
@@ -59,7 +68,12 @@ def env_names() -> list[str]:
 def aliases(name: str) -> list[str]:
     """The names by which presets may refer to an environment, its own first."""
     library, _, task = name.partition(":")
-    names = [name, *envpool_aliases(task)] if library == "envpool" else [name]
+    names = [name]
+    if (suite := suite_named(name)) and library != "gymnasium":
+        names.append(f"{library}:{(found := suite.adapter().find(task))}")
+        names += (
+            [f"envpool:{suite.adapter().family_of(found).name}"] if library == "envpool" else []
+        )
     if library in ("envpool", "gymnasium"):
         names += [same for same in _CLASSIC_CONTROL if task in (same, same.partition("-")[0])]
     return names
@@ -70,18 +84,46 @@ def names_code(name: str) -> bool:
     library, colon, task = name.partition(":")
     if library == "gymnasium":
         return ":" in task  # Gymnasium's own "module:ID"
-    return bool(colon) and library != "envpool"
+    return bool(colon) and suite_named(name) is None
+
+
+def _take_draws(source: Any, options: dict[str, Any]) -> Any:
+    """Takes `randomize` out of the options, with the entries written as `randomize.NAME`."""
+    is_own = "randomize" in options and _has_own_randomize(source, options["randomize"])
+    draws = None if is_own else options.pop("randomize", None)
+    written = [name for name in options if name.startswith("randomize.")]
+    dotted = {name.removeprefix("randomize."): options.pop(name) for name in written}
+    if callable(draws) and not dotted:
+        return draws
+    if draws is not None and not isinstance(draws, Mapping):
+        raise BadInput(
+            f"randomize is {draws!r}, but must be a table of options and their ranges. "
+            "On the command line, write --env-option randomize.NAME=LOW,HIGH."
+        )
+    return {name.replace("-", "_"): each for name, each in (draws or {}).items()} | dotted
+
+
+def _has_own_randomize(source: Any, value: Any) -> bool:
+    """Whether an environment that is not ours takes an option of that name itself."""
+    if isinstance(source, str) and ":" not in source:
+        return False
+    if not (value is None or callable(value) or isinstance(value, Mapping)):
+        return True
+    if isinstance(source, str):
+        if suite_named(source):
+            return False
+        source = import_named(source, "factory")
+    if isinstance(source, Env):
+        source = type(source)
+    return callable(source) and "randomize" in inspect.signature(source).parameters
 
 
 def _named(name: str, options: dict[str, Any]) -> Env:
     if name in TASKS:
         return _configured(TASKS[name], options)
-    if name.startswith("envpool:"):
-        return make_envpool(name.removeprefix("envpool:"), options)
-    if name.startswith("gymnasium:"):
-        from jaxrl.envs.gymnasium_adapter import make_gymnasium
-
-        return make_gymnasium(name.removeprefix("gymnasium:"), options)
+    if suite := suite_named(name):
+        adapter = suite.adapter()
+        return adapter.make(adapter.find(name.partition(":")[2]), options)
     if ":" in name:
         return _adapted(import_named(name, "factory"), options)
     if name == NEEDS_DOWNLOAD:
@@ -99,17 +141,13 @@ def _adapted(source: Any, options: dict[str, Any]) -> Env:
         source = factory()
     if isinstance(source, Env):
         return _configured(source, options)
-    gymnasium = sys.modules.get("gymnasium")
-    if gymnasium and isinstance(source, gymnasium.Env | gymnasium.vector.VectorEnv):
-        from jaxrl.envs.gymnasium_adapter import from_gymnasium
-
-        parse_values({}, options, "environment option")
-        return from_gymnasium(source, factory)
     env, params = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
+    if suite := suite_of(env):
+        return suite.adapter().adapt(source, options, factory)
     if not all(hasattr(env, name) for name in ("reset", "step", "default_params")):
         raise BadInput(
-            f"{type(source).__name__} is not an environment. A factory must return a gymnax "
-            "or Gymnasium environment, an (env, params) pair, or a jaxrl.types.Env."
+            f"{type(source).__name__} is not an environment. A factory must return one of gymnax "
+            "or of a suite in `jaxrl list`, an (env, params) pair, or a jaxrl.types.Env."
         )
     return from_gymnax(env, params, options)
 

@@ -1,7 +1,9 @@
 """Wrappers that change a task. Each is an environment around another."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl import spaces
-from jaxrl.errors import BadInput
-from jaxrl.settings import Settings, opaque, static, traced
+from jaxrl.settings import opaque
 from jaxrl.types import Env, PyTree, Spec, TimeStep
 
 Play = tuple[PyTree, TimeStep]
@@ -29,6 +30,11 @@ class EnvWrapper(Env):
     @property
     def on_host(self) -> bool:
         return self.env.on_host
+
+    @property
+    def blank_stats(self) -> dict[str, np.ndarray]:
+        """Those of a host environment: see `HostEnv`."""
+        return getattr(self.env, "blank_stats", {})
 
     @property
     def eval_episodes(self) -> int:
@@ -87,7 +93,22 @@ class TerminalLimit(EnvWrapper):
 
     def step(self, state: PyTree, action: Array, key: Array, progress: ArrayLike) -> Play:
         state, timestep = self.env.step(state, action, key, progress)
-        return state, timestep.replace(terminated=timestep.terminated | timestep.last)
+        return state, timestep.replace(terminated=(timestep.terminated.T | timestep.last).T)
+
+
+class ImageLayout(EnvWrapper):
+    """Says where the images have their channels, for shapes that suggest otherwise."""
+
+    channels_first: bool = opaque()
+
+    @property
+    def spec(self) -> Spec:
+        def laid_out(x: spaces.Space) -> spaces.Space:
+            if not isinstance(x, spaces.Box):
+                return x
+            return spaces.Box(x.shape, x.dtype, x.low, x.high, channels_first=self.channels_first)
+
+        return dataclasses.replace(self.env.spec, obs=jax.tree.map(laid_out, self.env.spec.obs))
 
 
 class TransformReward(EnvWrapper):
@@ -97,13 +118,19 @@ class TransformReward(EnvWrapper):
     clip: float | None = None
     function: Callable[[Array], Array] | None = opaque(None)
 
+    @property
+    def blank_stats(self) -> dict[str, np.ndarray]:
+        return {**super().blank_stats, "reward": np.zeros((), np.float32)}
+
     def reset(self, key: Array, progress: ArrayLike) -> Play:
         state, timestep = self.env.reset(key, progress)
         return state, _with_raw_reward(timestep)
 
     def step(self, state: PyTree, action: Array, key: Array, progress: ArrayLike) -> Play:
         state, timestep = self.env.step(state, action, key, progress)
-        reward = timestep.reward if self.function is None else self.function(timestep.reward)
+        reward = timestep.reward
+        if self.function is not None:  # it sees one environment, also of a host's batch
+            reward = (jax.vmap(self.function) if self.on_host else self.function)(reward)
         reward = self.scale * jnp.asarray(reward, jnp.float32)
         if self.clip is not None:
             reward = jnp.clip(reward, -self.clip, self.clip)
@@ -139,7 +166,7 @@ class ActionRepeat(EnvWrapper):
 
 
 class FrameStack(StatefulWrapper):
-    """Joins the latest observations on their last axis, oldest first."""
+    """Joins the latest observations on their last axis, or an image's channels, oldest first."""
 
     frames: int = opaque()
 
@@ -147,33 +174,39 @@ class FrameStack(StatefulWrapper):
     def spec(self) -> Spec:
         def stacked(space: spaces.Space) -> spaces.Space:
             if isinstance(space, spaces.Box):
-                low, high = np.tile(space.low, self.frames), np.tile(space.high, self.frames)
-                return spaces.Box(low.shape, space.dtype, low, high)
-            sizes = (space.n,) if isinstance(space, spaces.Discrete) else space.sizes
-            return spaces.MultiDiscrete(sizes * self.frames)
+                low, high = (np.tile(x, self._copies(space)) for x in (space.low, space.high))
+                return spaces.like(space, low.shape, space.dtype, low, high)
+            sizes: Any = np.tile(np.reshape(spaces.sizes_of(space), space.shape), self.frames)
+            return spaces.MultiDiscrete(sizes)
 
         return dataclasses.replace(self.env.spec, obs=jax.tree.map(stacked, self.env.spec.obs))
 
     def reset(self, key: Array, progress: ArrayLike) -> Play:
         state, timestep = self.env.reset(key, progress)
-        obs = jax.tree.map(lambda x: jnp.tile(x, self.frames), self._frame(timestep))
+        obs = jax.tree.map(self._filled, self.env.spec.obs, timestep.obs)
         return (state, obs), timestep.replace(obs=obs)
 
     def step(self, state: PyTree, action: Array, key: Array, progress: ArrayLike) -> Play:
         inner, timestep = self.env.step(state[0], action, key, progress)
-
-        def push(old: Array, new: Array) -> Array:
-            joined = jnp.concatenate([old[..., new.shape[-1] :], new], -1)
-            if not self.on_host:
-                return joined
-            return jnp.where(timestep.first, jnp.tile(new, self.frames).T, joined.T).T
-
-        obs = jax.tree.map(push, state[1], self._frame(timestep))
+        push = functools.partial(self.push, first=timestep.first if self.on_host else None)
+        obs = jax.tree.map(push, self.env.spec.obs, state[1], timestep.obs)
         return (inner, obs), timestep.replace(obs=obs)
 
-    def _frame(self, timestep: TimeStep) -> PyTree:
-        obs = self.env.spec.obs
-        return jax.tree.map(lambda space, x: x if space.shape else x[..., None], obs, timestep.obs)
+    def push(self, space: spaces.Space, stack: Array, frame: Array, first: Array | None) -> Array:
+        """The frame replaces the stack's oldest, or all of them where an episode begins."""
+        new, axis = frame if space.shape else frame[..., None], -len(self._copies(space))
+        kept = jax.lax.slice_in_dim(stack, new.shape[axis], None, axis=axis)
+        joined = jnp.concatenate([kept.astype(new.dtype), new], axis)
+        if first is None:
+            return joined
+        return jnp.where(first, self._filled(space, frame).T, joined.T).T
+
+    def _filled(self, space: spaces.Space, frame: Array) -> Array:
+        return jnp.tile(frame if space.shape else frame[..., None], self._copies(space))
+
+    def _copies(self, space: spaces.Space) -> tuple[int, ...]:
+        is_channels_first = isinstance(space, spaces.Box) and space.channels_first
+        return (self.frames, 1, 1) if is_channels_first else (self.frames,)
 
 
 class StickyActions(StatefulWrapper):
@@ -206,7 +239,9 @@ class RandomStarts(EnvWrapper):
         def wander(index: Array, play: Play) -> Play:
             state, row = play
             action_key, step_key = jax.random.split(jax.random.fold_in(key, index))
-            state, after = self.env.step(state, self._random(row, action_key), step_key, progress)
+            state, after = self.env.step(
+                state, random_action(self.spec, action_key, row.action_mask), step_key, progress
+            )
             moved = row.replace(
                 obs=after.obs, action_mask=after.action_mask, alive=after.alive, labels=after.labels
             )
@@ -215,58 +250,13 @@ class RandomStarts(EnvWrapper):
         count = jax.random.randint(count_key, (), 0, self.most + 1)
         return jax.lax.fori_loop(0, count, wander, self.env.reset(reset_key, progress))
 
-    def _random(self, row: TimeStep, key: Array) -> Array:
-        space, agents = self.spec.action, self.spec.agents
-        if agents is None:
-            return spaces.sample(space, key, row.action_mask)
-        keys = jax.random.split(key, agents)
-        return jax.vmap(spaces.sample, (None, 0, 0))(space, keys, row.action_mask)
 
-
-class Wrapping(Settings):
-    """The options that any environment takes. They wrap it in this order."""
-
-    sticky_actions: float | None = traced(
-        None, "The probability of repeating the previous action.", low=0, high=1
-    )
-    action_repeat: int = static(1, "Environment steps for each action.", low=1, high=1000)
-    random_starts: int = static(
-        0, "Begin each episode with up to this many random actions.", low=0, high=100_000
-    )
-    time_limit: int | None = static(
-        None, "Cut episodes after this many actions.", low=1, below=2**31
-    )
-    terminal_limit: bool | None = static(
-        None, "Treat a time limit as a true ending; none leaves it to the task."
-    )
-    frame_stack: int = static(1, "Observations joined into one.", low=1, high=1000)
-    reward_scale: float | None = traced(None, "Multiply the rewards that are learned from.")
-    reward_clip: float | None = traced(None, "Clip those rewards to plus or minus this.", above=0)
-    reward_transform: Callable[[Array], Array] | None = opaque(None)
-
-    def wrap(self, env: Env) -> Env:
-        given = env
-        if self.sticky_actions is not None:
-            env = StickyActions(env, self.sticky_actions)
-        if self.action_repeat > 1:
-            env = ActionRepeat(env, self.action_repeat)
-        if self.random_starts:
-            env = RandomStarts(env, self.random_starts)
-        if self.time_limit is not None:
-            env = TimeLimit(env, self.time_limit)
-        if env.on_host and env is not given:
-            raise BadInput(
-                f"{type(env).__name__} works only on JAX environments. "
-                "Use the host environment's own option for it."
-            )
-        if self.frame_stack > 1:
-            env = FrameStack(env, self.frame_stack)
-        if self.terminal_limit:
-            env = TerminalLimit(env)
-        if any(x is not None for x in (self.reward_scale, self.reward_clip, self.reward_transform)):
-            scale = 1.0 if self.reward_scale is None else self.reward_scale
-            env = TransformReward(env, scale, self.reward_clip, self.reward_transform)
-        return env
+def random_action(spec: Spec, key: Array, mask: Array | None) -> Array:
+    """A uniform allowed action, or in a team one for each agent."""
+    if spec.agents is None:
+        return spaces.sample(spec.action, key, mask)
+    keys = jax.random.split(key, spec.agents)
+    return jax.vmap(spaces.sample, (None, 0, 0))(spec.action, keys, mask)
 
 
 def _with_raw_reward(timestep: TimeStep) -> TimeStep:

@@ -1,15 +1,18 @@
 """The settings that every gradient-trained agent has, and the optimiser that they describe."""
 
-from typing import Literal
+from dataclasses import KW_ONLY
+from typing import Any, Literal
 
 import optax
 from jax.typing import ArrayLike
 
-from jaxrl.settings import static, traced
-from jaxrl.tuning.weights import Elementwise
+from jaxrl.settings import settings_of, static, traced
+from jaxrl.tuning.weights import Elementwise, chain
 from jaxrl.types import Agent
 
 __all__ = ["Learner"]
+
+OptimizerName = Literal["adam", "rmsprop", "sgd", "adamw", "radam", "muon"]
 
 _TINY = 1e-20  # keeps the square root differentiable at 0, for gradients through training
 
@@ -24,7 +27,7 @@ class Learner(Agent):
     max_grad_norm: float | None = traced(
         0.5, "Limit on the gradient's global norm, or none.", above=0
     )
-    optimizer: Literal["adam", "rmsprop", "sgd"] = static("adam", "The optimiser.")
+    optimizer: OptimizerName = static("adam", "The optimiser. For another, override update_rule.")
     beta1: float = traced(0.9, "Adam's decay of the mean gradient.", low=0, below=1)
     beta2: float = traced(
         0.999, "Adam's and RMSprop's decay of the squared gradient.", low=0, below=1
@@ -33,6 +36,10 @@ class Learner(Agent):
     precision: Literal["float32", "bfloat16"] = static(
         "float32", "The type of the networks' products. Weights and losses stay float32."
     )
+    _: KW_ONLY
+    weight_decay: float | None = traced(
+        None, "Decoupled decay, times the rate; none is 0, but 0.01 with adamw.", low=0
+    )
 
     def make_optimizer(
         self,
@@ -40,16 +47,58 @@ class Learner(Agent):
         learning_rate: float | None = None,
         max_grad_norm: float | None = None,
     ) -> optax.GradientTransformation:
-        """The optimiser for one update. A second rate or limit defaults to the agent's own."""
+        """The optimiser for one update: the gradient's limit, then `update_rule` at the annealed
+        rate. A second rate or limit defaults to the agent's own."""
         rate: ArrayLike = self.learning_rate if learning_rate is None else learning_rate
         limit = self.max_grad_norm if max_grad_norm is None else max_grad_norm
-        if self.anneal_learning_rate:
-            rate = rate * (1 - progress)
-        scaling = {
-            "adam": optax.scale_by_adam(self.beta1, self.beta2, self.epsilon, _TINY),
-            "rmsprop": optax.scale_by_rms(self.beta2, self.epsilon, _TINY, eps_in_sqrt=False),
-            "sgd": optax.identity(),
-        }
         clip = optax.identity() if limit is None else optax.clip_by_global_norm(limit)
-        chain = optax.chain(clip, scaling[self.optimizer], optax.scale_by_learning_rate(rate))  # type: ignore[arg-type]
-        return Elementwise(*chain)
+        rule = self.update_rule(annealed(rate, progress, self.anneal_learning_rate))
+        return chain(Elementwise.of(clip), rule)
+
+    def update_rule(self, learning_rate: Any) -> optax.GradientTransformation:
+        """What turns clipped gradients into steps. An override may return any of optax's."""
+        name, decay = self.optimizer, self.weight_decay
+        if decay is None or redeclares(self, Learner, "weight_decay"):
+            decay = 0.01 if name == "adamw" else None
+        moments = self.beta1, self.beta2, self.epsilon, _TINY
+        if name == "muon":
+            return optax.contrib.muon(
+                learning_rate,
+                eps=self.epsilon,
+                weight_decay=0.0 if decay is None else decay,
+                adam_b1=self.beta1,
+                adam_b2=self.beta2,
+                adam_eps_root=_TINY,
+                adam_weight_decay=0.0 if decay is None else decay,
+            )
+        scaling = {
+            "adam": optax.scale_by_adam(*moments),
+            "adamw": optax.scale_by_adam(*moments),
+            "radam": optax.scale_by_radam(*moments),
+            "rmsprop": optax.scale_by_rms(*moments[1:], eps_in_sqrt=False),
+            "sgd": optax.identity(),
+        }[name]
+        decays = [] if decay is None else [optax.add_decayed_weights(decay)]
+        return Elementwise.of(scaling, *decays, optax.scale_by_learning_rate(learning_rate))
+
+
+def annealed(value: ArrayLike, progress: ArrayLike, anneals: bool) -> ArrayLike:
+    """A value that falls linearly to 0 over the run, if it `anneals`."""
+    return value * (1 - progress) if anneals else value
+
+
+def overrides(agent: Agent, parent: type, *methods: str) -> bool:
+    """Whether the agent's class replaces one of these methods of `parent`."""
+    return any(getattr(type(agent), name) is not getattr(parent, name) for name in methods)
+
+
+def with_metrics(result: Any, count: int = 1) -> tuple[Any, ...]:
+    """The `count` results of a method that a user may override, and its metrics, given or not."""
+    results = result if isinstance(result, tuple) else (result,)
+    return (*results, {}) if len(results) == count else results
+
+
+def redeclares(agent: Agent, parent: type, name: str) -> bool:
+    """Whether a subclass has a setting of its own by a name that `parent` took only later."""
+    own = settings_of(type(agent)).get(name)
+    return own is None or own.doc != settings_of(parent)[name].doc

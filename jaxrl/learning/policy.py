@@ -1,18 +1,124 @@
-"""The base of agents that act by sampling from an `ActorCriticNetwork`."""
+"""Acting by sampling from an `ActorCriticNetwork`, for agents with the settings of PPO's."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl import spaces
 from jaxrl.distributions import Distribution
-from jaxrl.errors import BadInput
+from jaxrl.errors import BadInput, unknown
 from jaxrl.learning.learner import Learner
-from jaxrl.networks.actor_critic import ActorCriticNetwork
-from jaxrl.networks.heads import policy_noise
-from jaxrl.types import AgentState, PyTree, Spec, TimeStep
+from jaxrl.learning.teams import GLOBAL, is_central, members
+from jaxrl.networks import state as module_state
+from jaxrl.networks.heads import PolicyHead, ValueHead, policy_noise
+from jaxrl.networks.memory import Core, empty_memory
+from jaxrl.networks.own import as_torso
+from jaxrl.networks.torsos import Torso, check_torso
+from jaxrl.networks.towers import ActorCriticNetwork, Tower, without
+from jaxrl.types import AgentState, PyTree, Scored, Spec, TimeStep, Trajectory
+
+Unrolled = tuple[PyTree, Distribution, Array]
+
+
+def check_network(agent: Any, spec: Spec) -> None:
+    """Raises `BadInput` unless the agent's network settings suit each other and the environment."""
+    check_torso(spec.obs, agent.torso)
+    action = spec.action.continuous if isinstance(spec.action, spaces.Mixed) else spec.action
+    if agent.squash and not (
+        isinstance(action, spaces.Box) and np.isfinite([action.low, action.high]).all()
+    ):
+        raise BadInput(f"squash needs bounded Box actions, but they are {action}. Turn it off.")
+    if is_central(agent) and spec.agents is None:
+        raise BadInput("A central critic is for teams. For one agent's critic, use privileged.")
+    if agent.shared_network and (hidden_from_actor(agent, spec) or agent.critic_module is not None):
+        name = "privileged" if privileged_entries(agent, spec) else "critic_module"
+        name = "critic central" if is_central(agent) else name
+        raise BadInput(f"{name} needs a critic of its own. Turn shared_network off.")
+    check_privileged(agent, spec)
+
+
+def check_privileged(agent: Any, spec: Spec) -> None:
+    if agent.privileged and not isinstance(spec.obs, dict):
+        raise BadInput(f"privileged names entries of a dict, but the observation is {spec.obs}.")
+    for name in agent.privileged:
+        if name not in spec.obs:
+            raise unknown("entry of the observation", name, spec.obs)
+    if agent.privileged and not without(spec.obs, agent.privileged):
+        raise BadInput("Every entry of the observation is privileged. Leave one for the actor.")
+
+
+def privileged_entries(agent: Any, spec: Spec) -> tuple[str, ...]:
+    """The entries of the observation that the agent or the environment keeps for the critic."""
+    if not hasattr(agent, "privileged"):
+        return ()
+    return tuple(dict.fromkeys((*agent.privileged, *spec.constants.get("privileged", ()))))
+
+
+def hidden_from_actor(agent: Any, spec: Spec) -> tuple[str, ...]:
+    return privileged_entries(agent, spec) + (GLOBAL,) * is_central(agent)
+
+
+def make_network(agent: Any, spec: Spec) -> ActorCriticNetwork:
+    """The network that the agent's settings describe."""
+    hidden, spec = hidden_from_actor(agent, spec), members(agent, spec).spec
+
+    def tower(obs: PyTree, module: Any, head: nn.Module) -> Tower:
+        sizes = agent.hidden_sizes, agent.activation, agent.torso, agent.precision
+        torso = Torso(obs, *sizes) if module is None else as_torso(obs, module)
+        return Tower(torso, Core(agent.memory, agent.memory_size, agent.precision), head)
+
+    head = PolicyHead(spec.action, agent.deviation, agent.squash, agent.precision)
+    actor = tower(without(spec.obs, hidden), agent.module, head)
+    critic: nn.Module = ValueHead(agent.precision)
+    if not agent.shared_network:
+        module = agent.module if agent.critic_module is None else agent.critic_module
+        critic = tower(spec.obs, module, critic)
+    return ActorCriticNetwork(actor, critic, hidden)
+
+
+def make_memory(agent: Any) -> PyTree:
+    """The actor's empty memory, and the critic's."""
+    memory = empty_memory(agent.memory, agent.memory_size)
+    return memory, () if agent.shared_network else memory
+
+
+def make_params(network: nn.Module, memory: PyTree, spec: Spec, key: Array) -> PyTree:
+    obs, first = spaces.zeros(spec.obs, 1), jnp.ones(1, bool)
+    return module_state.init(network, key, memory, obs, first, None, 1.0)
+
+
+def run_network(
+    network: nn.Module, params: PyTree, memory: PyTree, steps: TimeStep, initial_std: float
+) -> Unrolled:
+    inputs = memory, steps.obs, steps.first, steps.action_mask, initial_std
+    return module_state.apply(network, params, *inputs)
+
+
+def sample_action(
+    unroll: Callable[..., Unrolled],
+    memory: PyTree,
+    timestep: TimeStep,
+    noise: Array,
+    greedy: bool,
+    scored: bool = False,
+) -> tuple[Array, PyTree, PyTree]:
+    """Records no value, so the compiler drops a feed-forward critic from the rollout."""
+    memory, policy, _ = unroll(memory, jax.tree.map(lambda x: x[None], timestep))
+    sample = policy.mode() if greedy else policy.perturbed(noise)
+    extras = Scored(sample[0], policy.log_prob(sample)[0]) if scored else sample[0]
+    return policy.action(sample)[0], memory, extras
+
+
+def sample_log_probs(policy: Distribution, trajectory: Trajectory) -> Array:
+    """[T, B]: the log-probabilities of the samples, from the policy at all T + 1 rows."""
+    samples = trajectory.samples
+    return policy.log_prob(jnp.concatenate([samples, samples[-1:]]))[:-1]
 
 
 class PolicyLearner(Learner):
@@ -27,30 +133,17 @@ class PolicyLearner(Learner):
         raise NotImplementedError
 
     def initial_params(self, spec: Spec, key: Array) -> PyTree:
-        inputs = self.initial_memory(spec), spaces.zeros(spec.obs, 1), jnp.ones(1, bool), None, 1.0
-        variables = self.network(spec).init(key, *inputs)
-        if others := sorted(set(variables) - {"params"}):
-            raise BadInput(
-                f"The module may hold only parameters, but it has {others}. Remove them."
-            )
-        return variables["params"]
+        return make_params(self.network(spec), self.initial_memory(spec), spec, key)
 
-    def unroll(
-        self, spec: Spec, params: PyTree, memory: PyTree, steps: TimeStep
-    ) -> tuple[PyTree, Distribution, Array]:
+    def unroll(self, spec: Spec, params: PyTree, memory: PyTree, steps: TimeStep) -> Unrolled:
         """The memory after [T, ...] rows, and the policy and value at each."""
-        inputs = memory, steps.obs, steps.first, steps.action_mask, self.initial_std
-        outputs: Any = self.network(spec).apply({"params": params}, *inputs)
-        return outputs
+        return run_network(self.network(spec), params, memory, steps, self.initial_std)
 
     def noise(self, spec: Spec, key: Array) -> Array:
         return policy_noise(spec.action, key)
 
     def act(
         self, state: AgentState, memory: PyTree, timestep: TimeStep, noise: PyTree, greedy: bool
-    ) -> tuple[Array, PyTree, Array]:
-        """Records only the sample, so the compiler drops a feed-forward critic from the rollout."""
-        row = jax.tree.map(lambda x: x[None], timestep)
-        memory, policy, _ = self.unroll(state.spec, state.shared["model"].params, memory, row)
-        sample = policy.mode() if greedy else policy.perturbed(noise)
-        return policy.action(sample)[0], memory, sample[0]
+    ) -> tuple[Array, PyTree, PyTree]:
+        unroll = functools.partial(self.unroll, state.spec, state.shared["model"].params)
+        return sample_action(unroll, memory, timestep, noise, greedy, self.acts_with_lag)

@@ -5,6 +5,7 @@ window learns from a replayed one; one-step transitions are windows of length 1.
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,7 @@ class Replay(struct.PyTreeNode):
     becomes a transition only with the next `add`.
     """
 
-    steps: TimeStep  # [B, capacity]; without stats and labels. Unwritten rows are `last`.
+    steps: TimeStep  # [B, capacity]; without stats and labels
     action: Array  # [B, capacity]
     extras: PyTree  # [B, capacity]
     head: Array  # [B]; the slot to write next, which holds the oldest row; all equal
@@ -39,6 +40,7 @@ class Replay(struct.PyTreeNode):
         if spec.action_mask and not isinstance(spec.action, spaces.Box):
             mask = jnp.ones(spec.action.choices, bool)
         row = TimeStep.after(spaces.zeros(spec.obs), 0.0, False, True, action_mask=mask)
+        row = row.replace(first=row.last)
         steps, action, extras = jax.tree.map(
             lambda x: jnp.broadcast_to(x, (num_envs, capacity, *x.shape)),
             (row, spaces.zeros(spec.action), extras),
@@ -105,26 +107,38 @@ class Replay(struct.PyTreeNode):
         )
         return self._windows(jnp.where(coins < 0.5, paid, unpaid), length)
 
-    def _continues(self) -> Array:
-        """[B, capacity]: whether the next slot holds this row's successor."""
-        newest = (self.head[:, None] - 1) % self.capacity
+    def filled(self) -> Array:
+        """How many rows have been written. An unwritten one is both `last` and `first`."""
+        head = self.head[0]
+        wrapped = ~(self.steps.last[0, head] & self.steps.first[0, head])
+        return jnp.where(wrapped, self.capacity, head)
+
+    def transitions(self, key: Array, count: int, axis_name: str | None) -> Trajectory:
+        """As `sample` with length 1, in a time that does not grow with the capacity.
+
+        It draws among all written rows, so those that start no transition come too, as not `valid`.
+        """
+        draw = functools.partial(jax.random.randint, minval=0, maxval=self.filled())
+        return self._windows(per_env_draws(draw, key, len(self.head), (count,), axis_name), 1)
+
+    def _continues(self, envs: Array | None = None, slots: Array | None = None) -> Array:
+        """Whether the next slot holds a row's successor; by default for all [B, capacity]."""
+        last, first, newest = self.steps.last, self.steps.first, (self.head[0] - 1) % self.capacity
+        if slots is None:
+            slots, next_first = jnp.arange(self.capacity), jnp.roll(first, -1, 1)
+        else:
+            last, next_first = last[envs, slots], first[envs, (slots + 1) % self.capacity]
         # A resumed host environment starts new episodes without ending the old ones.
-        ended = self.steps.last | jnp.roll(self.steps.first, -1, 1)
-        return ~ended & (jnp.arange(self.capacity) != newest)
+        return ~(last | next_first) & (slots != newest)
 
     def _uniform(self, key: Array, shape: tuple[int, ...], axis_name: str | None) -> Array:
-        """[B, *shape], from each environment's global index."""
-        envs = len(self.head)
-        device = 0 if axis_name is None else jax.lax.axis_index(axis_name)
-        return jax.vmap(lambda index: jax.random.uniform(jax.random.fold_in(key, index), shape))(
-            device * envs + jnp.arange(envs)
-        )
+        return per_env_draws(jax.random.uniform, key, len(self.head), shape, axis_name)
 
     def _windows(self, starts: Array, length: int) -> Trajectory:
         """The windows from these [B, count] slots. A start of `capacity` gives an empty one."""
         envs, starts = jnp.arange(len(starts)).repeat(starts.shape[1]), starts.ravel()
         offsets = jnp.arange(length + 1)[:, None]
-        continues = self._continues()[envs, (starts + offsets) % self.capacity]
+        continues = self._continues(envs, (starts + offsets) % self.capacity)
         last = (~continues | (starts == self.capacity)).cumsum(0) > 0
         slots = (starts + jnp.minimum(offsets, (~last).sum(0))) % self.capacity
         steps = jax.tree.map(lambda ring: ring[envs, slots], self.steps).replace(last=last)
@@ -132,6 +146,15 @@ class Replay(struct.PyTreeNode):
             lambda ring: ring[envs, slots[:-1]], (self.action, self.extras)
         )
         return Trajectory(steps, action, extras, None, None, jnp.zeros_like(last[1:]), {})
+
+
+def per_env_draws(
+    draw: Callable[..., Array], key: Array, envs: int, shape: tuple[int, ...], axis_name: str | None
+) -> Array:
+    """[envs, *shape], from each environment's global index."""
+    device = 0 if axis_name is None else jax.lax.axis_index(axis_name)
+    indices = device * envs + jnp.arange(envs)
+    return jax.vmap(lambda index: draw(jax.random.fold_in(key, index), shape))(indices)
 
 
 def _pick(pool: Array, draws: Array) -> Array:

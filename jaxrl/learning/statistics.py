@@ -30,7 +30,7 @@ class RunningMoments(NamedTuple):
 
     def update(self, x: Array, mask: Array, axis_name: str | None) -> "RunningMoments":
         """Adds the rows of x [..., *shape] that mask [...] selects."""
-        columns = x.reshape(mask.size, -1)
+        columns = x.reshape(mask.size, self.mean.size)
         moments = jax.vmap(lambda column: masked_moments(column, mask.ravel(), axis_name), 1)
         mean, variance = (moment.reshape(self.mean.shape) for moment in moments(columns))
         count = mask.sum(dtype=jnp.float32)

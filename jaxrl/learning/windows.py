@@ -7,8 +7,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl import losses
-from jaxrl.learning.fit import device_share
-from jaxrl.types import Metrics, PyTree, Trajectory
+from jaxrl.learning.fit import check_divides, device_share
+from jaxrl.types import Metrics, PyTree, Spec, Trajectory
 
 
 def window_gae(
@@ -26,12 +26,46 @@ def window_gae(
     )
 
 
+def window_vtrace(
+    window: Trajectory,
+    values: Array,
+    log_probs: Array,
+    gamma: ArrayLike,
+    lam: ArrayLike,
+    **limits: ArrayLike,
+) -> tuple[Array, Array]:
+    """The same for actions to which the present policy gives these [T, B] log-probabilities."""
+    after, acting = window.after, window.acting_log_probs
+    log_ratios = log_probs - (log_probs if acting is None else acting)
+    rows = after.reward, values[:-1], values[1:], log_ratios, after.terminated, after.last
+    return losses.vtrace(*rows, gamma=gamma, lam=lam, axis=0, **limits)
+
+
 def acted_on(rows: PyTree) -> Any:
     """Drops a window's final row, which only bootstraps."""
     return jax.tree.map(lambda x: x[:-1], rows)
+
+
+def window_means(means: Metrics, window: Trajectory, axis_name: str | None) -> Metrics:
+    """The means over the valid rows of all devices, from this device's."""
+    shares = device_shares(means, window, axis_name) if means else {}
+    return shares if axis_name is None else jax.lax.pmean(shares, axis_name)
 
 
 def device_shares(means: Metrics, window: Trajectory, axis_name: str | None) -> Metrics:
     """Scales this device's means over valid rows, so that they average to those of all devices."""
     share = device_share(window.valid, axis_name)
     return {name: share * mean for name, mean in means.items()}
+
+
+def check_minibatches(agent: Any, spec: Spec, devices: int) -> None:
+    """Raises unless a window divides into them: by rows, or with memory by environments."""
+    envs, length = agent.num_envs // devices * (spec.agents or 1), agent.rollout_length
+    each = " on each device" if devices > 1 else ""
+    what = "environments" if spec.agents is None else "agents"
+    if agent.memory == "none":
+        rows = f"rows{each} ({envs} {what} x {length} steps)"
+        check_divides(envs * length, rows, agent.minibatches, "minibatches")
+    else:
+        whole = f"{what}{each}, which memory keeps whole,"
+        check_divides(envs, whole, agent.minibatches, "minibatches")

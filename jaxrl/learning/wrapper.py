@@ -1,6 +1,7 @@
 """The base of agents that wrap another, as an optax wrapper does an optimiser."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -19,6 +20,14 @@ class AgentWrapper(Agent):
     def multi_agent(self) -> bool:
         return self.agent.multi_agent
 
+    @property
+    def plays_teams(self) -> bool:
+        return self.agent.plays_teams
+
+    @property
+    def acts_with_lag(self) -> bool:
+        return self.agent.acts_with_lag
+
     def __getattr__(self, name: str) -> Any:
         """A setting that the wrapper lacks is the wrapped agent's."""
         if name == "agent" or name.startswith("_"):
@@ -29,6 +38,13 @@ class AgentWrapper(Agent):
         """Settings that the wrapper lacks are changed in the wrapped agent."""
         own = {name: changes.pop(name) for name in vars(self) if name in changes}
         agent = own.pop("agent", self.agent)
+        for name in own.keys() & _setting_names(agent):
+            warnings.warn(
+                f"{name} is ambiguous: this changes that of {type(self).__name__}, not that of the "
+                f"agent inside. To say which, use dataclasses.replace(wrapper, {name}=...) or "
+                f"wrapper.replace(agent=wrapper.agent.replace({name}=...)).",
+                stacklevel=2,
+            )
         return super().replace(agent=agent.replace(**changes) if changes else agent, **own)
 
     def inner_spec(self, spec: Spec) -> Spec:
@@ -86,3 +102,9 @@ class AgentWrapper(Agent):
     ) -> AgentState:
         inner = hand_over(previous, self.inner(fresh))
         return self.outer(fresh.spec, inner, fresh.shared["own"], fresh.per_env["own"])
+
+
+def _setting_names(agent: Agent) -> set[str]:
+    """Those of an agent and of all that it wraps."""
+    inner = _setting_names(agent.agent) if isinstance(agent, AgentWrapper) else set()
+    return inner | set(vars(agent))

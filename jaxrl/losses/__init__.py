@@ -1,10 +1,11 @@
 """Returns and losses as pure functions of arrays.
 
-Time comes first and any batch axes follow. Shapes must be equal: nothing is broadcast. Row t holds
-the reward and the flags that followed action t, and `next_values[t]` is the value of the true next
-observation, so the functions suit same-step and next-step resets alike. Where both flags are set,
-`terminated` wins. Targets and advantages carry no gradient. `mask` selects the valid entries, and
-a batch with none gives 0. Everything accumulates in float32 or wider.
+Time comes first, unless `axis` says where it is. Shapes must be equal: nothing is broadcast. Row t
+holds the reward and the flags that followed action t, and `next_values[t]` is the value of the true
+next observation, so the functions suit same-step and next-step resets alike. Where both flags are
+set, `terminated` wins, and a float flag is the chance of that ending. Targets and advantages carry
+no gradient. A boolean `mask` selects the valid entries and any other weighs them; a batch with no
+weight gives 0. Everything accumulates in float32 or wider.
 """
 
 from jaxrl.losses.actor_critic import (
@@ -15,10 +16,13 @@ from jaxrl.losses.actor_critic import (
     value_loss,
 )
 from jaxrl.losses.curiosity import curiosity_bonus, forward_model_loss, inverse_model_loss
+from jaxrl.losses.divergence import kl_estimate
 from jaxrl.losses.feudal import goal_rewards, state_changes, transition_policy_loss
 from jaxrl.losses.imagination import distillation_loss, event_loss, next_frame_loss
 from jaxrl.losses.librarian import controller_loss
-from jaxrl.losses.returns import discounted_returns, gae, n_step_returns
+from jaxrl.losses.masking import masked_mean
+from jaxrl.losses.returns import discounted_returns, gae, lambda_returns, n_step_returns, vtrace
+from jaxrl.losses.soft import soft_policy_loss, soft_q_targets, temperature_loss
 from jaxrl.losses.team import mixed_returns
 from jaxrl.losses.unreal import (
     frame_prediction_loss,
@@ -40,6 +44,9 @@ __all__ = [
     "gae",
     "goal_rewards",
     "inverse_model_loss",
+    "kl_estimate",
+    "lambda_returns",
+    "masked_mean",
     "mixed_returns",
     "n_step_returns",
     "next_frame_loss",
@@ -48,9 +55,13 @@ __all__ = [
     "policy_gradient_loss",
     "ppo_clip_loss",
     "reward_prediction_loss",
+    "soft_policy_loss",
+    "soft_q_targets",
     "standardize",
     "state_changes",
+    "temperature_loss",
     "transition_policy_loss",
     "value_loss",
+    "vtrace",
     "word_prediction_loss",
 ]

@@ -1,11 +1,13 @@
 """The losses of A2C and PPO."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from jaxrl.losses.masking import masked_mean, same_shape, selected, standardized, wide
+from jaxrl.losses.masking import Axes, known, masked_mean, same_shape, selected, standardized, wide
 from jaxrl.tuning import softmax
 
 
@@ -36,18 +38,20 @@ def ppo_clip_loss(
     old_log_probs: ArrayLike,
     advantages: ArrayLike,
     *,
-    clip: ArrayLike,
+    clip: ArrayLike | tuple[ArrayLike, ArrayLike],
     mask: ArrayLike | None = None,
 ) -> Array:
     """PPO's clipped surrogate (Schulman et al. 2017, arXiv:1707.06347).
 
-        L = -mean(min(rho A, clip(rho, 1 - eps, 1 + eps) A)),  rho = pi(a) / pi_old(a)
+        L = -mean(min(rho A, clip(rho, 1 - low, 1 + high) A)),  rho = pi(a) / pi_old(a)
 
     Args:
         log_probs: [...], the joint log-probability of each action under the current policy.
         old_log_probs: [...], the same under the policy that acted, held constant.
         advantages: [...], A, held constant.
-        clip: eps.
+        clip: (low, high), or one number for both. They are distances from 1, not bounds on the
+            ratio: (0.2, 0.28) keeps it from 0.8 to 1.28. A pair with 0.5 <= low < 1 <= high looks
+            like bounds and is refused, unless it is traced and so cannot be seen.
         mask: [...], the valid entries.
 
     Returns:
@@ -58,10 +62,11 @@ def ppo_clip_loss(
     -2.5
     """
     same_shape(log_probs=log_probs, old_log_probs=old_log_probs, advantages=advantages, mask=mask)
+    low, high = _distances(clip, jnp.asarray(log_probs).shape)
     advantages = stop_gradient(selected(advantages, mask))
     log_ratio = selected(log_probs, mask) - stop_gradient(selected(old_log_probs, mask))
     # Choosing before the exponential keeps the gradient finite where a clipped ratio overflows.
-    bound = jnp.where(advantages >= 0, 1 + wide(clip), 1 - wide(clip))
+    bound = jnp.where(advantages >= 0, 1 + wide(high), 1 - wide(low))
     ratio = jnp.exp(stop_gradient(log_ratio))
     clipped = jnp.where(advantages >= 0, ratio > bound, ratio < bound)
     ratio = jnp.where(clipped, bound, jnp.exp(jnp.where(clipped, 0, log_ratio)))
@@ -97,6 +102,8 @@ def value_loss(
     same_shape(values=values, targets=targets, old_values=old_values, mask=mask)
     values, targets = selected(values, mask), stop_gradient(selected(targets, mask))
     errors = (values - targets) ** 2
+    if isinstance(clip, tuple | list):
+        raise ValueError(f"clip is {clip}, but a value's is the same both ways. Give one number.")
     if clip is not None:
         if old_values is None:
             raise ValueError(
@@ -126,15 +133,16 @@ def categorical_entropy(logits: ArrayLike) -> Array:
     return softmax.entropy(wide(logits))
 
 
-def standardize(x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
+def standardize(x: ArrayLike, *, mask: ArrayLike | None = None, axis: Axes = None) -> Array:
     """Shifts and scales a batch, as is usual for advantages (Andrychowicz et al. 2021,
     arXiv:2006.05990).
 
         y = (x - mean(x)) / sqrt(var(x) + 1e-16),  with the population variance
 
     Args:
-        x: [...]; the statistics are taken over all axes.
-        mask: [...], the valid entries. The others enter no statistic and come back as 0.
+        x: [...].
+        mask: [...], the weights in both statistics. Entries of weight 0 come back as 0.
+        axis: The axes of the statistics, such as that of one prompt's answers; None is all.
 
     Returns:
         y, [...].
@@ -144,4 +152,26 @@ def standardize(x: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
     [-1.0, 1.0, 0.0]
     """
     same_shape(x=x, mask=mask)
-    return standardized(x, mask)
+    return standardized(x, mask, axis=axis)
+
+
+def _distances(clip: Any, shape: tuple[int, ...]) -> tuple[ArrayLike, ArrayLike]:
+    """How far below and above 1 a ratio may go."""
+    is_pair = isinstance(clip, tuple | list)
+    sides = clip if is_pair else (clip, clip)
+    if len(sides) != 2 or not all(_broadcasts(jnp.shape(side), shape) for side in sides):
+        raise ValueError(f"clip is {clip}, but must be a number or a tuple (low, high).")
+    low, high = map(known, sides)
+    if (low < 0).any() or (high < 0).any():
+        raise ValueError(f"clip is {clip}, but distances from 1 are 0 or more, as in (0.2, 0.28).")
+    if is_pair and low.ndim == high.ndim == 0 and 0.5 <= low < 1 <= high:
+        raise ValueError(
+            f"clip is {clip}, which looks like bounds on the ratio, but must be distances from 1. "
+            f"Write ({1 - low:.6g}, {high - 1:.6g})."
+        )
+    return sides[0], sides[1]
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in pairs)

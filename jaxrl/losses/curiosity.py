@@ -5,7 +5,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from jaxrl.losses.masking import masked_mean, same_shape, selected, wide
+from jaxrl.losses.masking import masked_mean, same_shape, selected, weighted, wide
 
 
 def inverse_model_loss(log_probs: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
@@ -62,7 +62,7 @@ def curiosity_bonus(
         predicted: [..., features], phi_hat.
         next_features: [..., features], phi(o').
         eta: The scale.
-        mask: [...], the valid entries. The others come back as 0.
+        mask: [...], the weight of each reward.
 
     Returns:
         r, [...], with no gradient.
@@ -70,7 +70,7 @@ def curiosity_bonus(
     >>> curiosity_bonus(jnp.array([[3.0, 4.0], [0.0, 1.0]]), jnp.zeros((2, 2)), eta=2.0).tolist()
     [25.0, 1.0]
     """
-    return stop_gradient(wide(eta) * _errors(predicted, next_features, mask))
+    return stop_gradient(wide(eta) * weighted(_errors(predicted, next_features, mask), mask))
 
 
 def _errors(predicted: ArrayLike, next_features: ArrayLike, mask: ArrayLike | None) -> Array:

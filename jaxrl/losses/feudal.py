@@ -10,7 +10,9 @@ from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from jaxrl.losses.actor_critic import policy_gradient_loss
+from jaxrl.losses.episodes import blend, chance, either, time_axis, time_first
 from jaxrl.losses.masking import same_shape, selected, wide
+from jaxrl.losses.returns import n_step_returns
 
 
 def unit(x: Array) -> Array:
@@ -31,6 +33,7 @@ def goal_rewards(
     truncated: ArrayLike,
     *,
     horizon: int,
+    axis: int = 0,
 ) -> Array:
     """The worker's intrinsic reward (Vezhnevets et al. 2017, arXiv:1703.01161).
 
@@ -46,6 +49,7 @@ def goal_rewards(
         terminated: [T, ...], the episode ended for good.
         truncated: [T, ...], the episode was cut short.
         horizon: c, a static number of steps.
+        axis: Where time is among the axes of the flags, if not first.
 
     Returns:
         r, [T, ...], with no gradient.
@@ -57,24 +61,32 @@ def goal_rewards(
     """
     same_shape(states=states, next_states=next_states, goals=goals)
     same_shape(terminated=terminated, truncated=truncated)
-    terminated = jnp.asarray(terminated, bool)
-    done = terminated | jnp.asarray(truncated, bool)
+    axis = _checked_axis(wide(states), terminated, horizon, axis)
+    states, next_states, goals, terminated, truncated = time_first(
+        axis, states, next_states, goals, terminated, truncated
+    )
+    done = either(terminated, truncated)
     old, new, aims = stop_gradient((wide(states), wide(next_states), unit(wide(goals))))
-    _check_window(old, done, horizon)
-    time, ends = jnp.arange(len(done)), jnp.cumsum(done, 0) - done  # ends before each row
+    certain = done if done.dtype == bool else done == 1
+    time, ends = jnp.arange(len(done)), jnp.cumsum(certain, 0) - certain  # ends before each row
 
     def add(lag: Array, total: Array) -> Array:
         earlier = jnp.maximum(time - lag, 0)
         within = ((ends[earlier] == ends).T & (time >= lag)).T
         cosines = (unit(new - old[earlier]) * aims[earlier]).sum(-1)
+        if done.dtype != bool:
+            goes_on = jnp.log1p(-jnp.where(certain, 0, done))
+            lasted = jnp.cumsum(goes_on, 0) - goes_on
+            cosines *= jnp.exp(lasted - lasted[earlier]).astype(cosines.dtype)
         return total + jnp.where(within, cosines, 0)
 
     zeros = jnp.zeros(done.shape, jnp.result_type(old, new, aims))
-    return jnp.where(terminated, 0, jax.lax.fori_loop(0, horizon, add, zeros) / horizon)
+    rewards = blend(terminated, 0, jax.lax.fori_loop(0, horizon, add, zeros) / horizon)
+    return jnp.moveaxis(rewards, 0, axis)
 
 
 def state_changes(
-    states: ArrayLike, next_states: ArrayLike, done: ArrayLike, *, horizon: int
+    states: ArrayLike, next_states: ArrayLike, done: ArrayLike, *, horizon: int, axis: int = 0
 ) -> Array:
     """The movement by which a goal is judged (Vezhnevets et al. 2017, arXiv:1703.01161).
 
@@ -87,6 +99,7 @@ def state_changes(
         next_states: [T, ..., d], s', the same at the true next observation.
         done: [T, ...], the episode ended with this step.
         horizon: c, a static number of steps.
+        axis: Where time is among the axes of the flags, if not first.
 
     Returns:
         D, [T, ..., d], with no gradient.
@@ -96,12 +109,19 @@ def state_changes(
     [1.0, 2.0, 2.0, 1.0]
     """
     same_shape(states=states, next_states=next_states)
-    states, done = wide(states), jnp.asarray(done, bool)
-    _check_window(states, done, horizon)
-    time = jnp.expand_dims(jnp.arange(len(done)), range(1, done.ndim))
-    end = jax.lax.cummin(jnp.where(done, time, len(done) - 1), reverse=True)
-    reached = jnp.minimum(time + horizon - 1, end)
-    return stop_gradient(jnp.take_along_axis(wide(next_states), reached[..., None], 0) - states)
+    axis = _checked_axis(wide(states), done, horizon, axis)
+    states, next_states, done = time_first(axis, wide(states), wide(next_states), chance(done))
+    if done.dtype == bool:
+        time = jnp.expand_dims(jnp.arange(len(done)), range(1, done.ndim))
+        end = jax.lax.cummin(jnp.where(done, time, len(done) - 1), reverse=True)
+        reached = jnp.take_along_axis(
+            next_states, jnp.minimum(time + horizon - 1, end)[..., None], 0
+        )
+    else:  # the state to be expected is a return with no reward and no discount
+        zeros = jnp.zeros_like(next_states)
+        ends = zeros.astype(bool), zeros + done[..., None]
+        reached = n_step_returns(zeros, next_states, *ends, gamma=1.0, n=horizon)
+    return jnp.moveaxis(stop_gradient(reached - states), 0, axis)
 
 
 def transition_policy_loss(
@@ -134,12 +154,11 @@ def transition_policy_loss(
     return policy_gradient_loss(cosines, advantages, mask=mask)
 
 
-def _check_window(states: Array, done: Array, horizon: int) -> None:
-    _check_rows(states, "states", done, "the end flags")
-    if done.ndim == 0:
-        raise ValueError("The end flags have shape (), but time must be their first axis.")
+def _checked_axis(states: Array, done: ArrayLike, horizon: int, axis: int) -> int:
+    _check_rows(states, "states", jnp.asarray(done), "the end flags")
     if horizon < 1:
         raise ValueError(f"horizon is {horizon}, but must be at least 1.")
+    return time_axis(axis, done=done)
 
 
 def _check_rows(vectors: Array, name: str, scalars: Array, other: str) -> None:

@@ -5,7 +5,8 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from jaxrl.losses.masking import same_shape, selected
+from jaxrl.losses.episodes import time_axis
+from jaxrl.losses.masking import same_shape, selected, weighted
 
 
 def controller_loss(
@@ -18,6 +19,7 @@ def controller_loss(
     entropy_weight: ArrayLike,
     value_weight: ArrayLike,
     mask: ArrayLike | None = None,
+    axis: int = 0,
 ) -> Array:
     """A3C's loss (Mnih et al. 2016, arXiv:1602.01783), summed over time and averaged over episodes.
 
@@ -34,6 +36,7 @@ def controller_loss(
         entropy_weight: c_H.
         value_weight: c_V.
         mask: [T, ...], the steps of each episode. A column with none counts as a loss of 0.
+        axis: Where time is, if not first.
 
     Returns:
         A scalar.
@@ -54,4 +57,4 @@ def controller_loss(
     policy = -stop_gradient(selected(advantages, mask)) * selected(log_probs, mask)
     errors = stop_gradient(selected(returns, mask)) - selected(values, mask)
     steps = policy - entropy_weight * selected(entropies, mask) + value_weight * errors**2
-    return jnp.mean(steps.sum(0))
+    return jnp.mean(weighted(steps, mask).sum(time_axis(axis, log_probs=log_probs)))

@@ -2,8 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+
+Axes = int | tuple[int, ...] | None
 
 
 def same_shape(**arrays: ArrayLike | None) -> None:
@@ -17,6 +20,11 @@ def same_shape(**arrays: ArrayLike | None) -> None:
             )
 
 
+def known(x: ArrayLike) -> np.ndarray:
+    """The values that a check can see. A traced array has none yet, and gives NaN."""
+    return np.array(np.nan) if isinstance(x, jax.core.Tracer) else np.asarray(x, float)
+
+
 def wide(x: ArrayLike) -> Array:
     """Casts to float32, unless `x` is wider already."""
     x = jnp.asarray(x)
@@ -24,37 +32,89 @@ def wide(x: ArrayLike) -> Array:
 
 
 def selected(x: ArrayLike, mask: ArrayLike | None) -> Array:
-    """Widens `x` and zeroes what is masked.
+    """Widens `x` and zeroes what has no weight.
 
     Losses do this to their inputs, because masking only the result leaves a NaN in the gradient.
     """
     return wide(x) if mask is None else jnp.where(jnp.asarray(mask, bool), wide(x), 0)
 
 
-def masked_mean(x: ArrayLike, mask: ArrayLike | None = None, axis_name: str | None = None) -> Array:
-    """The mean of the selected entries, over all devices of `axis_name`; 0 if there are none."""
-    x = selected(x, mask)
-    total = x.sum()
-    count = jnp.asarray(x.size if mask is None else jnp.asarray(mask, bool).sum(), x.dtype)
+def weights(mask: ArrayLike) -> Array:
+    """A boolean mask as it is, and any other as constant floats."""
+    mask = jnp.asarray(mask)
+    if mask.dtype == bool:
+        return mask
+    if (known(mask) < 0).any():
+        raise ValueError(
+            "A mask or flag is negative. Give booleans, or weights of 0 and up; "
+            "for an additive mask of 0 and -inf, give `mask == 0`."
+        )
+    return jax.lax.stop_gradient(jnp.where(mask < 0, jnp.nan, wide(mask)))
+
+
+def weighted(x: Array, mask: ArrayLike | None) -> Array:
+    """Multiplies what has been `selected` by the mask's weights, if it has any."""
+    if mask is None:
+        return x
+    factors = weights(mask)
+    return x if factors.dtype == bool else factors * x
+
+
+def masked_mean(
+    x: ArrayLike, mask: ArrayLike | None = None, axis_name: str | None = None, *, axis: Axes = None
+) -> Array:
+    """The weighted mean, which every loss here takes.
+
+        m = sum(w x) / sum(w),  and 0 where sum(w) = 0
+
+    Args:
+        x: [...]. An entry of weight 0 may hold anything, NaN included.
+        mask: [...], w: booleans, or weights of 0 and up, held constant.
+        axis_name: A mapped axis, whose devices the sums also run over.
+        axis: The axes to average over; None is all.
+
+    Returns:
+        m, in the shape of `x` without `axis`.
+
+    >>> x, mask = jnp.array([[1.0, 4.0], [5.0, jnp.nan]]), jnp.array([[1.0, 0.5], [1.0, 0.0]])
+    >>> masked_mean(x, mask, axis=-1).tolist()
+    [2.0, 5.0]
+    """
+    same_shape(x=x, mask=mask)
+    if isinstance(axis_name, int):
+        raise ValueError(f"The third argument names an axis of devices. Write axis={axis_name}.")
+    x = weighted(selected(x, mask), mask)
+    total = x.sum(axis)
+    if mask is None:
+        count = jnp.asarray(x.size // max(total.size, 1), x.dtype)
+    else:
+        count = jnp.asarray(weights(mask).sum(axis), x.dtype)
     if axis_name is not None:
         total, count = jax.lax.psum((total, count), axis_name)
-    return total / jnp.maximum(count, 1)
+    if mask is None or jnp.asarray(mask).dtype == bool:
+        return total / jnp.maximum(count, 1)
+    return total / jnp.where(count == 0, 1, count)
 
 
 def masked_moments(
-    x: ArrayLike, mask: ArrayLike | None = None, axis_name: str | None = None
+    x: ArrayLike, mask: ArrayLike | None = None, axis_name: str | None = None, *, axis: Axes = None
 ) -> tuple[Array, Array]:
-    """The mean and population variance of the selected entries."""
+    """The weighted mean and population variance. Any `axis` is kept, with size 1."""
+
+    def average(x: Array) -> Array:
+        mean = masked_mean(x, mask, axis_name, axis=axis)
+        return mean if axis is None else jnp.expand_dims(mean, axis)
+
     x = selected(x, mask)
     # The second pass removes the first one's rounding error, so a constant batch has no variance.
-    mean = masked_mean(x, mask, axis_name)
-    mean += masked_mean(x - mean, mask, axis_name)
-    return mean, masked_mean((x - mean) ** 2, mask, axis_name)
+    mean = average(x)
+    mean += average(x - mean)
+    return mean, average((x - mean) ** 2)
 
 
 def standardized(
-    x: ArrayLike, mask: ArrayLike | None = None, axis_name: str | None = None
+    x: ArrayLike, mask: ArrayLike | None = None, axis_name: str | None = None, *, axis: Axes = None
 ) -> Array:
     """`losses.standardize`, with the statistics taken over all devices of `axis_name`."""
-    mean, variance = masked_moments(x, mask, axis_name)
+    mean, variance = masked_moments(x, mask, axis_name, axis=axis)
     return selected((selected(x, mask) - mean) * jax.lax.rsqrt(variance + 1e-16), mask)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxrl.losses.episodes import either, time_axis
 from jaxrl.losses.masking import same_shape
 from jaxrl.losses.returns import discounted_returns
 
@@ -16,6 +17,7 @@ def mixed_returns(
     gamma: ArrayLike,
     mean_ratio: ArrayLike,
     completed: ArrayLike | None = None,
+    axis: int = 0,
 ) -> Array:
     """The team's return mixed with each agent's own (Singh et al. 2019, arXiv:1812.09755).
 
@@ -29,6 +31,7 @@ def mixed_returns(
         gamma: The discount.
         mean_ratio: 1 gives the team's return, a mean over all A slots, and 0 the agent's own.
         completed: [T, ..., A], the agent left its slot, so later rewards there are another's.
+        axis: Where time is, if not first.
 
     Returns:
         R, [T, ..., A].
@@ -38,10 +41,10 @@ def mixed_returns(
     [[4.5, 7.5], [3.0, 5.0]]
     """
     same_shape(rewards=rewards, done=done, completed=completed)
-    if len(shape := jnp.asarray(rewards).shape) < 2:
-        raise ValueError(f"The rewards have shape {shape}, but need time first and agents last.")
-    slots = own = discounted_returns(rewards, done, gamma=gamma)
+    if time_axis(axis, rewards=rewards) == len(shape := jnp.asarray(rewards).shape) - 1:
+        raise ValueError(f"The rewards have shape {shape}, but need agents last, after time.")
+    slots = own = discounted_returns(rewards, done, gamma=gamma, axis=axis)
     if completed is not None:
-        own = discounted_returns(rewards, jnp.logical_or(done, completed), gamma=gamma)
+        own = discounted_returns(rewards, either(done, completed), gamma=gamma, axis=axis)
     team = slots.mean(-1, keepdims=True)
     return jax.lax.stop_gradient(mean_ratio * team + (1 - mean_ratio) * own)

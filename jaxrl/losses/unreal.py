@@ -7,6 +7,7 @@ from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from jaxrl.losses.actor_critic import value_loss
+from jaxrl.losses.episodes import time_axis
 from jaxrl.losses.masking import masked_mean, same_shape, selected, wide
 from jaxrl.losses.returns import n_step_returns
 
@@ -119,6 +120,7 @@ def pixel_control_loss(
     *,
     gamma: ArrayLike,
     mask: ArrayLike | None = None,
+    axis: int = 0,
 ) -> Array:
     """n-step Q-learning in every cell (Jaderberg et al. 2016, arXiv:1611.05397).
 
@@ -136,6 +138,7 @@ def pixel_control_loss(
         truncated: [T, ...], the episode was cut short.
         gamma: The discount.
         mask: [T, ...], the valid steps.
+        axis: Where time is among the axes of `actions`, if not first.
 
     Returns:
         A scalar.
@@ -155,7 +158,8 @@ def pixel_control_loss(
         mask=mask,
     )
     ends = _spread(terminated, rewards), _spread(truncated, rewards)
-    returns = n_step_returns(rewards, wide(next_q_values).max(-1), *ends, gamma=gamma)
+    axis = time_axis(axis, actions=actions)
+    returns = n_step_returns(rewards, wide(next_q_values).max(-1), *ends, gamma=gamma, axis=axis)
     taken = _spread(actions, q_values) == jnp.arange(q_values.shape[-1])
     return value_loss(jnp.where(taken, q_values, 0).sum(-1), returns, mask=_spread(mask, rewards))
 

@@ -1,7 +1,7 @@
 """Heads, which turn features into an action distribution or a value, in float32."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
@@ -9,15 +9,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxrl.distributions import Categorical, Distribution, Gaussian, MultiCategorical
+from jaxrl.distributions import Categorical, Distribution, Gaussian, Joint, MultiCategorical
 from jaxrl.networks.layers import Dense
-from jaxrl.spaces import Box, Discrete, MultiDiscrete, Space
+from jaxrl.spaces import Box, Discrete, Mixed, MultiDiscrete, Space
 
 Deviation = Literal["learned", "state", "fixed"]
 
 
 def policy_noise(space: Space, key: Array) -> Array:
     """The noise that the distribution of a `PolicyHead` is `perturbed` with to draw one sample."""
+    if isinstance(space, Mixed):
+        parts: tuple[Space, ...] = space.discrete, space.continuous
+        return jnp.concatenate(list(map(policy_noise, parts, jax.random.split(key))))
     if isinstance(space, Box):
         return jax.random.normal(key, (math.prod(space.shape),), jnp.float32)
     return jax.random.gumbel(key, (space.choices,), jnp.float32)
@@ -48,17 +51,22 @@ class PolicyHead(nn.Module):
         def outputs(size: int, name: str) -> Array:
             return Dense(size, 0.01, self.dtype, name=name)(x).astype(jnp.float32)
 
-        space = self.space
-        if not isinstance(space, Box):
+        def discrete(space: Discrete | MultiDiscrete) -> Any:
             return categorical(space, outputs(space.choices, "logits"), action_mask)
-        size = math.prod(space.shape)
-        mean = outputs(size, "mean")
-        log_std = jnp.broadcast_to(jnp.log(initial_std), mean.shape)
-        if self.deviation == "learned":
-            log_std += self.param("log_std", nn.initializers.zeros, (size,))
-        elif self.deviation == "state":
-            log_std += jnp.clip(outputs(size, "log_std"), -10, 2)
-        return Gaussian(mean, log_std, space.low, space.high, self.squash)
+
+        def continuous(space: Box) -> Gaussian:
+            size = math.prod(space.shape)
+            mean = outputs(size, "mean")
+            log_std = jnp.broadcast_to(jnp.log(initial_std), mean.shape)
+            if self.deviation == "learned":
+                log_std += self.param("log_std", nn.initializers.zeros, (size,))
+            elif self.deviation == "state":
+                log_std += jnp.clip(outputs(size, "log_std"), -10, 2)
+            return Gaussian(mean, log_std, space.low, space.high, self.squash)
+
+        if isinstance(space := self.space, Mixed):
+            return Joint(discrete(space.discrete), continuous(space.continuous))
+        return continuous(space) if isinstance(space, Box) else discrete(space)
 
 
 class ValueHead(nn.Module):

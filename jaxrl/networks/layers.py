@@ -39,7 +39,7 @@ def orthogonal(gain: float = 1.0) -> Callable[..., Array]:
 
 def affine(x: Array, kernel: Array, bias: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """x @ kernel + bias, over any leading axes."""
-    rows = x.reshape(-1, x.shape[-1]).astype(dtype)
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).astype(dtype)
     y = products.affine(rows, kernel.astype(dtype), bias.astype(dtype))
     return y.reshape(*x.shape[:-1], kernel.shape[-1])
 

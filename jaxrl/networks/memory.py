@@ -52,7 +52,10 @@ def empty_memory(kind: MemoryKind, size: int) -> tuple[Array, ...]:
 
 
 class Core(nn.Module):
-    """A GRU, an LSTM or nothing. Inputs are projected for all rows at once, outside the scan."""
+    """A GRU, an LSTM or nothing. Inputs are projected for all rows at once, outside the scan.
+
+    flax's cells project within it, which makes a window's gradient slower.
+    """
 
     kind: MemoryKind
     size: int

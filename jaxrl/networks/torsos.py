@@ -1,7 +1,8 @@
 """Torsos, which turn a pytree of observations into one feature vector."""
 
+import dataclasses
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -17,13 +18,24 @@ from jaxrl.tuning.columns import activate
 
 __all__ = ["Torso"]
 
-TorsoKind = Literal["auto", "mlp", "conv", "a3c", "nature"]
+TorsoKind = Literal["auto", "mlp", "single", "conv", "a3c", "nature"]
 
-# (features, size, stride) of each layer, and the smallest side that they fit.
-_CONVOLUTIONS = {
-    "conv": ([(16, 3, 1), (32, 3, 2)], 5),
-    "a3c": ([(16, 8, 4), (32, 4, 2)], 20),
-    "nature": ([(32, 8, 4), (64, 4, 2), (64, 3, 1)], 36),
+
+class Stack(NamedTuple):
+    """Convolutions, one after another."""
+
+    layers: list[tuple[int, int, int]]  # the features, size and stride of each
+    smallest_side: int
+
+
+CONVOLUTIONS = {
+    "dense": Stack([(64, 1, 1)], 1),
+    "grid": Stack([(32, 3, 1)], 3),
+    "single": Stack([(16, 3, 1)], 3),
+    "conv": Stack([(16, 3, 1), (32, 3, 2)], 5),
+    "patches": Stack([(32, 4, 4), (32, 2, 2)], 16),
+    "a3c": Stack([(16, 8, 4), (32, 4, 2)], 20),
+    "nature": Stack([(32, 8, 4), (64, 4, 2), (64, 3, 1)], 36),
 }
 _LARGEST_FLAT_SIDE = 10  # MinAtar's grids, on which an MLP scores as well and runs faster
 
@@ -32,27 +44,43 @@ def as_floats(space: Space, x: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """One observation array as network input: integers one-hot, and uint8 scaled to [0, 1]."""
     if isinstance(space, Discrete):
         return jax.nn.one_hot(x, space.n, dtype=dtype)
+    if isinstance(space, MultiDiscrete) and len(space.shape) > 1:
+        return _one_hot_grid(space, x).astype(dtype)
     if isinstance(space, MultiDiscrete):
         parts = [jax.nn.one_hot(x[..., i], n, dtype=dtype) for i, n in enumerate(space.sizes)]
         return jnp.concatenate(parts, -1)
     x = x.astype(dtype) if space.shape else x.astype(dtype)[..., None]
-    if space.dtype == np.uint8:
-        return x / float(np.clip(space.high.max(), 1, 255))
+    if isinstance(space, Box) and space.dtype == np.uint8:
+        return x / float(min(space.high.max(initial=1), 255))
     return x
+
+
+def as_image(space: Box, x: Array) -> Array:
+    """[..., height, width, channels]."""
+    return jnp.moveaxis(x, -3, -1) if space.channels_first else x
+
+
+def _one_hot_grid(space: MultiDiscrete, x: Array) -> Array:
+    """Takes all cells at once, if they are alike."""
+    sizes, leading = np.reshape(space.sizes, space.shape), x.shape[: x.ndim - len(space.shape)]
+    cell = sizes.reshape(-1, space.shape[-1])[0]
+    if (sizes != cell).any():
+        return as_floats(MultiDiscrete(space.sizes), x.reshape(*leading, -1))
+    return as_floats(MultiDiscrete(cell), x).reshape(*leading, space.choices)
 
 
 def torso_for(space: Space, kind: str) -> str:
     """Resolves the kind of torso for one observation array. Only images are convolved."""
-    if not isinstance(space, Box) or len(space.shape) != 3:
+    if not isinstance(space, Box) or len(space.shape) != 3 or 0 in space.shape:
         return "mlp"
-    side = min(space.shape[:2])
+    side = min(space.shape[1:] if space.channels_first else space.shape[:2])
     if kind == "auto":
         if side <= _LARGEST_FLAT_SIDE:
             return "mlp"
-        return "nature" if side >= _CONVOLUTIONS["nature"][1] else "conv"
-    if kind != "mlp" and side < (smallest := _CONVOLUTIONS[kind][1]):
+        return "nature" if side >= CONVOLUTIONS["nature"].smallest_side else "conv"
+    if kind != "mlp" and side < (smallest := CONVOLUTIONS[kind].smallest_side):
         raise BadInput(
-            f"The {kind} torso needs images of at least {smallest} x {smallest}, channels last, "
+            f"The {kind} torso needs images of at least {smallest} x {smallest}, "
             f"but the observation is {space.shape}. Use torso auto."
         )
     return kind
@@ -61,7 +89,7 @@ def torso_for(space: Space, kind: str) -> str:
 def check_torso(spaces: Any, kind: str) -> None:
     """Raises if convolutions are asked for, but no observation can take them."""
     kinds = {torso_for(space, kind) for space in jax.tree.leaves(spaces)}
-    if kind in _CONVOLUTIONS and kind not in kinds:
+    if kind in CONVOLUTIONS and kind not in kinds:
         raise BadInput(
             f"The {kind} torso needs a [height, width, channels] observation, but it is {spaces}. "
             "Use torso auto."
@@ -76,33 +104,33 @@ class Torso(nn.Module):
     activation: Activation = "tanh"
     kind: TorsoKind = "auto"
     dtype: DTypeLike = jnp.float32
+    layer_norm: bool = dataclasses.field(default=False, kw_only=True)  # before each activation
+
+    @nn.nowrap
+    def dense_widths(self) -> tuple[int, ...] | None:
+        """The inputs and the layers, unless there is more than dense layers and activations."""
+        spaces = jax.tree.leaves(self.spaces)
+        if self.layer_norm or any(torso_for(space, self.kind) != "mlp" for space in spaces):
+            return None
+        return max(1, sum(math.prod(space.shape) for space in spaces)), *self.hidden_sizes
 
     @nn.compact
     def __call__(self, obs: Any) -> Array:
         """[..., *space.shape] for each array -> [..., features]."""
+
+        def normalized(x: Array) -> Array:
+            return nn.LayerNorm(dtype=self.dtype)(x) if self.layer_norm else x
+
         features = []
         for space, x in zip(jax.tree.leaves(self.spaces), jax.tree.leaves(obs), strict=True):
             leading = x.shape[: x.ndim - len(space.shape)]
             x = as_floats(space, x, self.dtype)
             if (kind := torso_for(space, self.kind)) != "mlp":
-                for channels, size, stride in _CONVOLUTIONS[kind][0]:
-                    x = nn.relu(Conv(channels, size, stride, dtype=self.dtype)(x))
+                x = as_image(space, x)
+                for channels, size, stride in CONVOLUTIONS[kind].layers:
+                    x = nn.relu(normalized(Conv(channels, size, stride, dtype=self.dtype)(x)))
             features.append(x.reshape(*leading, math.prod(x.shape[len(leading) :])))
         x = jnp.concatenate(features, -1)
         for size in self.hidden_sizes:
-            x = activate(ACTIVATIONS[self.activation], Dense(size, dtype=self.dtype)(x))
+            x = activate(ACTIVATIONS[self.activation], normalized(Dense(size, dtype=self.dtype)(x)))
         return x
-
-
-class OwnTorso(nn.Module):
-    """Runs a user's module on observations with exactly one batch axis, as floats."""
-
-    spaces: Any
-    module: nn.Module
-
-    @nn.compact
-    def __call__(self, obs: Any) -> Array:
-        spaces, (arrays, structure) = jax.tree.leaves(self.spaces), jax.tree.flatten(obs)
-        leading = arrays[0].shape[: arrays[0].ndim - len(spaces[0].shape)]
-        rows = [as_floats(s, x.reshape(-1, *s.shape)) for s, x in zip(spaces, arrays, strict=True)]
-        return self.module(jax.tree.unflatten(structure, rows)).reshape(*leading, -1)

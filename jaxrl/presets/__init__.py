@@ -39,16 +39,18 @@ def all_presets() -> list[Preset]:
     ]
 
 
-def layers(agent: str, env_names: Sequence[str], name: str | None) -> list[dict[str, Any]]:
-    """The tuned settings for an environment that goes by these names, then the named preset's."""
+def tuned(agent: str, env_names: Sequence[str]) -> list[dict[str, Any]]:
+    """The tuned settings for an environment that goes by these names. Later ones win."""
+    unnamed = [p for p in all_presets() if agent in p.agents and p.name is None]
+    return [preset.settings for preset in unnamed if preset.suits(env_names)]
+
+
+def named(agent: str, env_names: Sequence[str], name: str) -> list[dict[str, Any]]:
+    """The settings of the preset with this name, for such an environment. Later ones win."""
     own = [preset for preset in all_presets() if agent in preset.agents]
-    chosen = [preset for preset in own if preset.name is None and preset.suits(env_names)]
-    if name is not None:
-        named = [preset for preset in own if preset.name == name]
-        if not named:
-            raise unknown(f"{agent} preset", name, [p.name for p in own if p.name])
-        if not any(preset.suits(env_names) for preset in named):
-            envs = ", ".join(glob for preset in named for glob in preset.envs)
-            raise BadInput(f"The preset {name} is for {envs}, not {env_names[0]}. Leave it out.")
-        chosen += [preset for preset in named if preset.suits(env_names)]
-    return [preset.settings for preset in chosen]
+    if not (found := [preset for preset in own if preset.name == name]):
+        raise unknown(f"{agent} preset", name, [p.name for p in own if p.name])
+    if not any(preset.suits(env_names) for preset in found):
+        envs = ", ".join(glob for preset in found for glob in preset.envs)
+        raise BadInput(f"The preset {name} is for {envs}, not {env_names[0]}. Leave it out.")
+    return [preset.settings for preset in found if preset.suits(env_names)]

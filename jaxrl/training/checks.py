@@ -1,20 +1,18 @@
 """What is refused before anything compiles."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.typing import ArrayLike
 
 from jaxrl import spaces
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import check_divides
-from jaxrl.settings import check_settings, opaque
+from jaxrl.settings import check_settings
 from jaxrl.training.loop import advance
+from jaxrl.training.rollout import padded_to
 from jaxrl.tuning.memory import device_memory, peak_bytes, size_in_bytes
-from jaxrl.types import Agent, Env, PyTree, Spec, TimeStep, TrainState
+from jaxrl.types import CARRY, Agent, Env, TrainState
 
 _SCALAR_BYTES_PER_ROW = 32
 _peak_bytes = functools.lru_cache(maxsize=8)(peak_bytes)  # JAX gives an equal call the same trace
@@ -35,16 +33,23 @@ def check(agent: Agent, env: Env, devices: int = 1) -> None:
     spec = env.spec
     if agent.multi_agent and spec.agents is None:
         raise BadInput("This agent needs a multi-agent environment. For one agent use ppo or a2c.")
-    if spec.agents is not None and not agent.multi_agent:
-        raise BadInput(f"This environment has {spec.agents} agents, so it needs ic3net.")
+    if spec.agents is not None and not agent.plays_teams:
+        raise BadInput(f"This environment has {spec.agents} agents, so it needs ic3net or ppo.")
     length, count = agent.batch_shape(spec)
     check_divides(count, "environments", devices, "devices")
-    if spec.horizon is not None:
-        check_divides(length, "steps of rollout_length", spec.horizon + 1, "rows of an episode")
+    if (horizon := padded_to(agent, spec)) is not None:
+        check_divides(length, "steps of rollout_length", horizon + 1, "rows of an episode")
+    if length * count * (spec.agents or 1) == 1 and getattr(agent, "standardize_advantages", False):
+        raise BadInput(
+            "A batch of one step has a standardised advantage of 0, so the policy would never "
+            "move. Raise num_envs or rollout_length, or turn standardize_advantages off."
+        )
+    if isinstance(spec.action, spaces.MultiDiscrete) and len(spec.action.shape) > 1:
+        raise BadInput(f"The actions have shape {spec.action.shape}. Make them a vector.")
     agent.check(spec, devices)
     row = size_in_bytes(spec.obs) * (spec.agents or 1) + _SCALAR_BYTES_PER_ROW
     check_fits((length + 1) * count * row // devices, agent, env)
-    if length * count >= 2**30:
+    if length * count >= CARRY:
         raise BadInput(
             f"A batch of {length * count} steps is over the limit of 2^30. Make it less."
         )
@@ -65,35 +70,6 @@ def check_fits(needed: int, agent: Agent, env: Env) -> None:
 
 def footprint(agent: Agent, env: Env, state: TrainState, axis_name: str | None = None) -> int:
     """Estimates the bytes of one update from shapes alone: its arguments, results and the rest."""
-    try:
-        traced = advance.trace(agent, env, state, jax.ShapeDtypeStruct((), jnp.float32), axis_name)
-    except KeyError:
-        if not isinstance(env, Likeness):
-            raise
-        return 2 * size_in_bytes(state)  # the agent reads stats, which only a running pool has
+    traced = advance.trace(agent, env, state, jax.ShapeDtypeStruct((), jnp.float32), axis_name)
     results = len(jax.tree.leaves(traced.out_info[:2]))
     return size_in_bytes(state) + _peak_bytes(traced.jaxpr.jaxpr, results)
-
-
-class Likeness(Env):
-    """Has a host environment's shapes, which can thus be traced without starting a pool."""
-
-    described: Spec = opaque()
-
-    @property
-    def spec(self) -> Spec:
-        return self.described
-
-    def reset(self, key: Array, progress: ArrayLike) -> tuple[PyTree, TimeStep]:
-        action: Any = self.spec.action
-        mask = jnp.ones(action.choices, bool) if self.spec.action_mask else None
-        return (), TimeStep.start(spaces.zeros(self.spec.obs), action_mask=mask)
-
-    def step(
-        self, state: PyTree, action: Array, key: Array, progress: ArrayLike
-    ) -> tuple[PyTree, TimeStep]:
-        return self.reset(key, progress)
-
-
-def traceable(env: Env) -> Env:
-    return Likeness(env.spec) if env.on_host else env

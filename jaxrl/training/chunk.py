@@ -2,13 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
-from jaxrl.training.loop import advance
+from jaxrl.training.collectors import collector_for
+from jaxrl.training.loop import Collected, advance
 from jaxrl.types import Agent, Env, Metrics, TrainState, Trajectory
 
 _NOT_AVERAGED = ("env_steps", "fault")
@@ -51,31 +50,16 @@ def run_chunk(
     totals: Totals,
     span: Array,
     axis_name: str | None,
+    collected: Collected | None = None,
 ) -> tuple[TrainState, Totals, Trajectory | None]:
     """Runs iterations span[0] to span[1] of span[2]. No length is compiled in.
 
-    The state before a fault is normally found by running the chunk again, which costs nothing
-    until one happens. A host environment cannot be run again, so there the chunk stops at the
-    fault, and returns the agent's last good state and the offending window.
+    A span of one iteration may come with what was `collected` for it.
     """
+    given = () if collected is None else (collected,)
 
-    def step(carry: tuple[Array, TrainState, Totals, Any]) -> tuple[Any, ...]:
-        index, state, totals, _ = carry
-        new, metrics, window = advance(agent, env, state, index / span[2], axis_name)
-        totals = totals.add(metrics, state.updates)
-        if not env.on_host:
-            return index + 1, new, totals, None
-        kept = optax.tree.where(
-            totals.fault > 0, state.replace(actors=None), new.replace(actors=None)
-        )
-        return index + 1, kept.replace(actors=new.actors), totals, window
+    def update(index: Array, state: TrainState, totals: Totals) -> tuple[Any, Totals, Trajectory]:
+        new, metrics, window = advance(agent, env, state, index / span[2], axis_name, *given)
+        return new, totals.add(metrics, state.updates), window
 
-    def unfinished(carry: tuple[Array, TrainState, Totals, Any]) -> Array:
-        index, _, totals, _ = carry
-        return (index < span[1]) & (totals.fault == 0) if env.on_host else index < span[1]
-
-    window = None
-    if env.on_host:
-        shapes = advance.eval_shape(agent, env, state, span[0] / span[2], None)[2]
-        window = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-    return jax.lax.while_loop(unfinished, step, (span[0], state, totals, window))[1:]
+    return collector_for(env).repeat(update, state, totals, span)

@@ -1,6 +1,8 @@
 """Evaluation: each of N environments plays exactly one episode, so short ones are not favoured."""
 
 import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import jax
@@ -10,21 +12,25 @@ from jax import Array
 
 from jaxrl.errors import BadInput
 from jaxrl.settings import Setting
-from jaxrl.training import batching, keys
+from jaxrl.training import keys
 from jaxrl.training.checks import check_kinds
+from jaxrl.training.collectors import collector_for
 from jaxrl.training.keys import Use
-from jaxrl.training.rollout import act, empty_memories, noise, tally
+from jaxrl.training.persistent import persistent, share_persistent
+from jaxrl.training.rollout import Play, act, empty_memories, noise, tally
 from jaxrl.tuning.memory import device_memory, size_in_bytes
-from jaxrl.types import Agent, AgentState, Env, PyTree, TimeStep, TrainState
+from jaxrl.types import Agent, AgentState, Env, PyTree, Scored, TimeStep, TrainState
 
 EPISODES = Setting("episodes", int, metadata={"low": 1, "high": 1_000_000})
 MAX_LENGTH = 100_000
+# Hears the time and which episodes are over, after each step that is not part of a compiled loop.
+onlooker: ContextVar[Callable[[Array, Array], None] | None] = ContextVar("onlooker", default=None)
 
 
 class Games(NamedTuple):
     """N episodes in progress."""
 
-    play: batching.Play
+    play: Play
     memory: PyTree
     figures: dict[str, Array]
     over: Array
@@ -54,18 +60,10 @@ def evaluate(
     """
     episodes = EPISODES.parse(episodes)
     check_playable(agent, state.agent, env, episodes)
-    if env.on_host:
-        # A loop in Python keeps the pool out of compiled code: nothing compiles again for the
-        # next evaluation's pool, and no cache keeps this one alive.
-        games = begin(agent, env, key, episodes, None)
-        agent, weights = jax.device_put((agent, state.agent.replace(per_env=None)))
-        for _ in range(max_length):
-            games = proceed(agent, weights, env, games, key, greedy)[0]
-            if np.asarray(games.over).all():
-                break
-        return games.figures
-    kept = batching.persistent(state.actors.env_state)
-    return _play(agent, state.agent, env, kept, key, episodes, greedy, max_length).figures
+    if isinstance(max_length, int):
+        max_length = min(max_length, 2**31 - 1)  # time is counted in int32
+    games = _played(agent, state, env, key, episodes, greedy, max_length)
+    return collector_for(env).reported(games.figures)
 
 
 def outcome(agent: Agent, state: TrainState, env: Env, key: Array) -> str | None:
@@ -74,10 +72,25 @@ def outcome(agent: Agent, state: TrainState, env: Env, key: Array) -> str | None
     def described(states: PyTree) -> str | None:
         return env.describe(jax.tree.map(lambda x: x[0], jax.device_get(states)))
 
-    if env.on_host or described(state.actors.env_state) is None:
+    actors = collector_for(env).saved(state).actors
+    if actors is None or described(actors.env_state) is None:
         return None
-    kept = batching.persistent(state.actors.env_state)
-    return described(_play(agent, state.agent, env, kept, key, 1, True, MAX_LENGTH).play[0])
+    return described(_played(agent, state, env, key, 1, True, MAX_LENGTH).play[0])
+
+
+def watch(
+    agent: Agent, state: TrainState, env: Env, key: Array, greedy: bool
+) -> Iterator[tuple[PyTree, PyTree]]:
+    """Plays one episode, and yields the arguments of `env.render` for each of its rows."""
+    check_playable(agent, state.agent, env, 1)
+    games, extras = begin(agent, env, key, 1, _kept(env, state)), None
+    step, weights = collector_for(env).jit(proceed, (5,)), state.agent.replace(per_env=None)
+    while True:
+        shown = keys.pack((games.play[0], extras))
+        yield keys.unpack(jax.tree.map(lambda x: np.asarray(x)[0], shown))
+        if games.over[0]:
+            return
+        games, _, extras = step(agent, weights, env, games, key, greedy)
 
 
 def check_playable(agent: Agent, state: AgentState, env: Env, episodes: int) -> None:
@@ -98,10 +111,10 @@ def begin(agent: Agent, env: Env, key: Array, episodes: int, trained: PyTree) ->
     """Starts the episodes, with the persistent state that `trained` holds."""
     key = jax.random.fold_in(keys.from_user(key), 0)  # not the starts that training had
     starts = keys.per_env(key, Use.START, jnp.arange(episodes))
-    env_state, timestep = batching.reset(env, starts, 1.0)
+    env_state, timestep = collector_for(env).reset(starts, 1.0)
     zeros, over = jnp.zeros(episodes, jnp.float32), jnp.zeros(episodes, bool)
     figures, _ = tally({"return": zeros, "length": zeros}, over, timestep)
-    play = batching.share_persistent(env_state, trained), timestep
+    play = share_persistent(env_state, trained), timestep
     return Games(
         play, empty_memories(agent, env, episodes), figures, over, jnp.zeros((), jnp.int32)
     )
@@ -115,7 +128,8 @@ def proceed(
     action, memory, extras, step_keys = _decide(
         agent, state, env, memory, before, key, time, greedy
     )
-    play = batching.step(env, games.play, action, step_keys, 1.0)
+    play = collector_for(env).step(games.play, action, step_keys, 1.0)
+    extras = extras.extras if isinstance(extras, Scored) else extras
     return Games(play, memory, *_count(figures, over, time, before, play[1])), action, extras
 
 
@@ -145,7 +159,23 @@ def _count(
     return figures, over | ended, time + 1
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6))
+@jax.jit
+def _unfinished(over: Array, time: Array, limit: int) -> Array:
+    return ~over.all() & (time < limit)
+
+
+def _kept(env: Env, state: TrainState) -> PyTree:
+    """The persistent state that training has left in the environments."""
+    return persistent(collector_for(env).saved(state).actors)
+
+
+def _played(
+    agent: Agent, state: TrainState, env: Env, key: Array, episodes: int, greedy: bool, limit: int
+) -> Games:
+    play, weights = collector_for(env).jit(_play, (5, 6)), state.agent.replace(per_env=None)
+    return play(agent, weights, env, _kept(env, state), key, episodes, greedy, limit)
+
+
 def _play(
     agent: Agent,
     state: AgentState,
@@ -156,8 +186,11 @@ def _play(
     greedy: bool,
     limit: int,
 ) -> Games:
-    return jax.lax.while_loop(
-        lambda games: ~games.over.all() & (games.time < limit),
-        lambda games: proceed(agent, state, env, games, key, greedy)[0],
-        begin(agent, env, key, episodes, kept),
-    )
+    def step(games: Games) -> Games:
+        games = proceed(agent, state, env, games, key, greedy)[0]
+        if (tell := onlooker.get()) and not isinstance(games.time, jax.core.Tracer):
+            tell(games.time, games.over)
+        return games
+
+    start = begin(agent, env, key, episodes, kept)
+    return collector_for(env).loop(lambda x: _unfinished(x.over, x.time, limit), step, start)

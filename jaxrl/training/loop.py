@@ -7,15 +7,29 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl.callbacks import surfaced
-from jaxrl.training import batching, keys
+from jaxrl.errors import BadInput
+from jaxrl.learning.fit import Model
+from jaxrl.training import keys
+from jaxrl.training.collectors import collector_for
 from jaxrl.training.keys import Use
-from jaxrl.training.rollout import rollout
+from jaxrl.training.persistent import average_persistent
 from jaxrl.tuning.runs import in_turn
-from jaxrl.types import Actors, Agent, Env, Metrics, PyTree, TrainState, Trajectory
+from jaxrl.types import (
+    Actors,
+    Agent,
+    AgentState,
+    Env,
+    Metrics,
+    PyTree,
+    TrainState,
+    Trajectory,
+    beside,
+)
 
 # What the metric "fault" indexes: the first quantity of an iteration that was not finite.
 FAULTS = (None, "observation", "reward", "loss", "gradient")
+
+Collected = tuple[Actors, Trajectory]
 
 
 def iterate(
@@ -37,21 +51,33 @@ def iterate(
         with their means "episode_return" and "episode_length" (NaN if none did); "env_steps", the
         valid transitions so far; and "fault", an index into `jaxrl.training.FAULTS`.
     """
-    arguments = agent, env, state, jnp.asarray(progress, jnp.float32), axis_name
-    return (surfaced(advance, *arguments) if env.on_host else advance(*arguments))[:2]
+    update = collector_for(env).surfacing(advance)
+    return update(agent, env, state, jnp.asarray(progress, jnp.float32), axis_name)[:2]
 
 
 @functools.partial(jax.jit, static_argnums=4)
 def advance(
-    agent: Agent, env: Env, state: TrainState, progress: Array, axis_name: str | None
+    agent: Agent,
+    env: Env,
+    state: TrainState,
+    progress: Array,
+    axis_name: str | None,
+    collected: Collected | None = None,
 ) -> tuple[TrainState, Metrics, Trajectory]:
-    """`iterate`, which also returns the window. It is jitted so that it is traced only once."""
+    """`iterate`, which also returns the window. It is jitted so that it is traced only once.
+
+    `collected` is what `collect` gives for this state, if it has been called already.
+    """
     device = 0 if axis_name is None else jax.lax.axis_index(axis_name)
-    actors, trajectory = collect(agent, env, state, progress, device)
+    actors, trajectory = collected or collect(agent, env, state, progress, device)
+    if agent.acts_with_lag and trajectory.acting_log_probs is None:
+        raise BadInput(
+            "overlap needs the log-probabilities that our own `act` records. Turn it off."
+        )
     learn_key = keys.branch(_update_key(state), Use.LEARN)
-    learn = in_turn(lambda agent, *arguments: agent.learn(*arguments, axis_name))
-    agent_state, diagnostics = learn(agent, state.agent, trajectory, learn_key, progress)
-    actors = actors.replace(env_state=batching.average_persistent(actors.env_state, axis_name))
+    learn = in_turn(type(agent).learn)
+    agent_state, diagnostics = learn(agent, state.agent, trajectory, learn_key, progress, axis_name)
+    actors = actors.replace(env_state=average_persistent(actors.env_state, axis_name))
 
     ended = trajectory.ended
     totals = (
@@ -63,21 +89,43 @@ def advance(
     steps, episodes, sums, faults = totals if axis_name is None else jax.lax.psum(totals, axis_name)
     env_steps = state.env_steps.add(steps)
     metrics = {
-        **diagnostics,
         **{f"episode_{name}": total / episodes for name, total in sums.items()},
         "episodes": episodes,
-        "env_steps": env_steps.high * 2.0**30 + env_steps.low,
+        "env_steps": env_steps.as_float(),
         "fault": jnp.argmax(faults > 0).astype(jnp.int32),
     }
-    state = TrainState(agent_state, actors, state.key, state.updates + 1, env_steps)
+    metrics = beside(diagnostics, *metrics) | metrics
+    acting = acting_weights(state.agent) if agent.acts_with_lag else None
+    state = TrainState(agent_state, actors, state.key, state.updates + 1, env_steps, acting)
     return state, metrics, trajectory
 
 
 def collect(
     agent: Agent, env: Env, state: TrainState, progress: ArrayLike, device: ArrayLike = 0
-) -> tuple[Actors, Trajectory]:
+) -> Collected:
     """The acting half of an iteration."""
-    return rollout(agent, env, state.agent, state.actors, _update_key(state), progress, device)
+    key = _update_key(state)
+    acting = acting_state(state)
+    return collector_for(env).collect(agent, acting, state.actors, key, progress, device)
+
+
+def acting_state(state: TrainState) -> AgentState:
+    """The agent's state that plays the next window."""
+    return state.agent if state.acting is None else state.agent.replace(shared=state.acting)
+
+
+def acting_weights(state: AgentState) -> PyTree:
+    """What acting may read of an agent's state: all that is shared, but for the optimisers."""
+    return jax.tree.map(
+        lambda node: Model(node.params, None) if isinstance(node, Model) else node,
+        state.shared,
+        is_leaf=lambda node: isinstance(node, Model),
+    )
+
+
+def caught_up(state: TrainState) -> TrainState:
+    """The same state, whose next window is played by its latest weights."""
+    return state if state.acting is None else state.replace(acting=acting_weights(state.agent))
 
 
 def _update_key(state: TrainState) -> Array:

@@ -1,26 +1,21 @@
-"""Acting: T steps in B environments, as one scan."""
+"""What all collectors share: acting in B environments, and making a window of the rows."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
-from jaxrl.training import batching, keys
-from jaxrl.training.keys import Use
-from jaxrl.tuning import rollouts
-from jaxrl.tuning.memory import size_in_bytes
+from jaxrl.training.keys import Use, per_env
 from jaxrl.tuning.scans import episode_sums
-from jaxrl.types import Actors, Agent, AgentState, Env, PyTree, TimeStep, Trajectory
+from jaxrl.types import Actors, Agent, AgentState, Env, PyTree, Scored, Spec, TimeStep, Trajectory
+
+Play = tuple[PyTree, TimeStep]  # the environments' states and their latest rows
 
 
-def start(agent: Agent, env: Env, key: Array, indices: Array) -> Actors:
-    """New episodes and empty memories for the environments with these global indices."""
-    state, timestep = batching.reset(env, keys.per_env(key, Use.START, indices), 0.0)
-    memory = empty_memories(agent, env, len(indices))
-    episode = {name: jnp.zeros(len(indices), jnp.float32) for name in ("return", "length")}
-    return Actors(batching.share_persistent(state, state), timestep, memory, episode)
+def padded_to(agent: Agent, spec: Spec) -> int | None:
+    """The length that episodes are padded to. An agent that is not made for teams needs none."""
+    return spec.horizon if spec.agents is None or agent.multi_agent else None
 
 
 def empty_memories(agent: Agent, env: Env, count: int) -> PyTree:
@@ -41,48 +36,24 @@ def act(
     return jax.vmap(lambda m, t, n: agent.act(state, m, t, n, greedy))(memory, timestep, noise)
 
 
-def rollout(
-    agent: Agent,
-    env: Env,
-    state: AgentState,
-    actors: Actors,
-    key: Array,
-    progress: ArrayLike,
-    device: ArrayLike = 0,
-) -> tuple[Actors, Trajectory]:
-    """Plays one window in the environments of the given device."""
-    length, count = agent.batch_shape(env.spec)[0], len(actors.timestep.last)
-    indices = device * count + jnp.arange(count)
-    draws = {
-        "act": jax.vmap(lambda k: noise(agent, env, k))(
-            keys.per_env(key, Use.ACT, indices, length)
-        ),
-        "step": keys.per_env(key, Use.STEP, indices, length),
-        "reset": keys.per_env(key, Use.RESET, indices, length),
-        "time": jnp.arange(length),
+def draws(agent: Agent, env: Env, key: Array, indices: Array, length: int) -> dict[str, PyTree]:
+    """[T, B]: the randomness of acting and of stepping, for a whole window."""
+    return {
+        "act": jax.vmap(lambda k: noise(agent, env, k))(per_env(key, Use.ACT, indices, length)),
+        "step": per_env(key, Use.STEP, indices, length),
     }
-    play = actors.env_state, actors.timestep
-    if not env.on_host and rollouts.resets_early(size_in_bytes(play), length, count):
-        draws["fresh"] = jax.vmap(lambda k: batching.reset(env, k, progress))(draws["reset"])
 
-    def step(carry: tuple[batching.Play, PyTree], draw: dict[str, Any]) -> tuple[Any, Any]:
-        play, memory = carry
-        timestep = play[1]
-        action, memory, extras = act(agent, state, memory, timestep, draw["act"], False)
-        play = batching.step(env, play, action, draw["step"], progress)
-        if not env.on_host:
-            fresh = draw.get("fresh") or batching.reset(env, draw["reset"], progress)
-            play = batching.restart(_due(env, timestep, draw["time"]), fresh, play)
-        return (play, memory), (timestep, action, extras)
 
-    with jax.named_scope("rollout"):
-        (play, memory), (rows, action, extras) = rollouts.scan(
-            step, (play, actors.memory), draws, length, count, env.on_host
-        )
+def window(
+    actors: Actors, play: Play, memory: PyTree, rows: TimeStep, action: Array, extras: PyTree
+) -> tuple[Actors, Trajectory]:
+    """The actors and the trajectory after acting on [T, B] rows, up to `play` and `memory`."""
     env_state, timestep = play
     steps = jax.tree.map(lambda x, last: jnp.concatenate([x, last[None]]), rows, timestep)
     episode, ended, episodes = _tally_window(actors.episode, steps)
-    trajectory = Trajectory(steps, action, extras, actors.memory, memory, ended, episodes)
+    extras, log_probs = extras if isinstance(extras, Scored) else (extras, None)
+    memories = actors.memory, memory
+    trajectory = Trajectory(steps, action, extras, *memories, ended, episodes, log_probs)
     return Actors(env_state, timestep, memory, episode), trajectory
 
 
@@ -97,13 +68,6 @@ def tally(
         **stats,
     }
     return jax.tree.map(lambda x: x.astype(jnp.float32), figures), valid & after.game_over
-
-
-def _due(env: Env, timestep: TimeStep, time: Array) -> Array:
-    """[B]: which environments restart on this step. Padded episodes all wait for the horizon."""
-    if (horizon := env.spec.horizon) is None:
-        return timestep.last
-    return jnp.broadcast_to(time % (horizon + 1) == horizon, timestep.last.shape)
 
 
 def _tally_window(episode: dict[str, Array], steps: TimeStep) -> tuple[Any, Array, Any]:

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxrl.tuning.devices import choose_devices
 from jaxrl.types import PyTree, TrainState
 
 _AXIS = "devices"
@@ -21,13 +20,13 @@ _AXIS = "devices"
 class Sharding:
     """The devices split either each run's environments, or the runs."""
 
-    def __init__(self, runs: int, devices: int | None, on_host: bool) -> None:
-        self.runs = runs
-        self.devices, self.splits_envs = choose_devices(devices, runs, on_host)
+    def __init__(self, runs: int, devices: int, splits_envs: bool) -> None:
+        self.runs, self.devices, self.splits_envs = runs, devices, splits_envs
         self.runs_on_a_device = runs if self.splits_envs else -(-runs // self.devices)
         self.parts_of_a_run = self.devices if self.splits_envs else 1
         self.axis_name = _AXIS if self.splits_envs else None
         self.local_devices = self.devices // jax.process_count()
+        self.leading_axes = 1 + (self.devices > 1)  # that `scatter` puts before one run's arrays
 
     def mapped(self, function: Callable[..., Any], donated: tuple[int, ...] = ()) -> Any:
         """`function` of one device's share, for arguments from `scatter`."""
@@ -71,6 +70,11 @@ class Sharding:
             return np.concatenate(x, axis=1) if is_per_env else x[0]
 
         return jax.tree.map(gather, tree, _per_env(tree))
+
+    def first_share(self, tree: PyTree) -> PyTree:
+        """What this process's first device holds of its first run."""
+        first = (0,) * self.leading_axes
+        return jax.tree.map(lambda x: np.asarray(x.addressable_data(0))[first], tree)
 
     def where(self, chosen: np.ndarray, these: PyTree, others: PyTree) -> PyTree:
         """Takes the `chosen` runs from one scattered tree, and the rest from another."""

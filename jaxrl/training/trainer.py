@@ -1,5 +1,6 @@
 """`init` and `train`: a whole run as a pure function of a key."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -10,18 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl.callbacks import surfaced
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import weights_of
 from jaxrl.settings import Setting
 from jaxrl.training import keys
-from jaxrl.training.checks import check, check_fits, footprint, traceable
+from jaxrl.training.ahead import Ahead
+from jaxrl.training.checks import check, check_fits, footprint
+from jaxrl.training.collectors import collector_for
 from jaxrl.training.keys import Use
-from jaxrl.training.loop import iterate
-from jaxrl.training.rollout import start
+from jaxrl.training.loop import acting_weights, advance, caught_up, collect
+from jaxrl.training.stacking import stack
 from jaxrl.tuning.choice import for_program, using
 from jaxrl.tuning.compiler import compiler_options
-from jaxrl.types import Actors, Agent, Counter, Env, Metrics, Stage, TrainState
+from jaxrl.types import Agent, Counter, Env, Metrics, Stage, TrainState
 
 STEPS = Setting("steps", int, metadata={"low": 1})
 
@@ -29,12 +31,10 @@ STEPS = Setting("steps", int, metadata={"low": 1})
 def init(agent: Agent, env: Env, key: Array) -> TrainState:
     """The state from which training starts. `key` may be typed or legacy."""
     check(agent, env)
-    traced = traceable(env)
-    check_fits(footprint(agent, traced, initial_state.eval_shape(agent, traced, key)), agent, env)
-    if env.on_host:
-        actors = start_actors(agent, env, key, jnp.arange(agent.batch_shape(env.spec)[1]))
-        return initial_state(agent, env, key).replace(actors=actors)
-    return initial_state(agent, env, key)
+    collector = collector_for(env)
+    like = collector.likeness()
+    check_fits(footprint(agent, like, initial_state.eval_shape(agent, like, key)), agent, env)
+    return collector.resumed(agent, initial_state(agent, env, key), key)
 
 
 def train(
@@ -57,12 +57,13 @@ def train(
     if state is not None:
         _check_suits(agent, env, state)
         state = state.replace(key=_stream(key))
-        return _run(agent, env, state, iterations_for(agent, env, steps))
+        return _program(agent, env, state)(agent, env, state, iterations_for(agent, env, steps))
     check(agent, env)
     for index, stage in enumerate(agent.stages(steps)):
         fresh = init(stage.agent, env, stage_key(key, index))
         iterations = iterations_for(stage.agent, env, stage.steps)
-        state, metrics = _run(stage.agent, env, handed_over(stage, state, fresh), iterations)
+        start = stage.agent, env, handed_over(stage, state, fresh)
+        state, metrics = _program(*start)(*start, iterations)
     assert state is not None
     return state, metrics
 
@@ -74,6 +75,11 @@ def iterations_for(agent: Agent, env: Env, steps: int) -> int:
     if iterations >= 2**31:
         raise BadInput(f"{steps} steps are over 2^31 updates. Use fewer steps or a larger batch.")
     return iterations
+
+
+def overlaps(agent: Agent, env: Env) -> bool:
+    """Whether collecting and learning run at once. On a device they would only share it."""
+    return agent.acts_with_lag and collector_for(env).waits_for_host
 
 
 def step_size(agent: Agent, env: Env) -> tuple[int, int]:
@@ -99,36 +105,32 @@ def handed_over(stage: Stage, previous: TrainState | None, fresh: TrainState) ->
     if previous is None:
         return fresh
     agent = fresh.agent if stage.hand_over is None else stage.hand_over(previous.agent, fresh.agent)
-    return fresh.replace(agent=agent, updates=previous.updates, env_steps=previous.env_steps)
+    counts = {"updates": previous.updates, "env_steps": previous.env_steps}
+    return caught_up(fresh.replace(agent=agent, **counts))
 
 
 @jax.jit
 def initial_state(agent: Agent, env: Env, key: Array) -> TrainState:
-    """`init` with no checks. A host environment cannot start under jit, and gets no actors."""
+    """`init` with no checks, as it would be saved."""
     agent_state = agent.init(env.spec, keys.branch(keys.from_user(key), Use.WEIGHTS))
-    indices = jnp.arange(agent.batch_shape(env.spec)[1])
-    actors = None if env.on_host else start_actors(agent, env, key, indices)
+    actors = collector_for(env).initial(agent, key)
     zero = jnp.zeros((), jnp.int32)
-    return TrainState(agent_state, actors, _stream(key), zero, Counter(zero, zero))  # type: ignore[arg-type]
-
-
-def start_actors(agent: Agent, env: Env, key: Array, indices: Array) -> Actors:
-    return start(agent, env, keys.from_user(key), indices)
+    acting = acting_weights(agent_state) if agent.acts_with_lag else None
+    return TrainState(agent_state, actors, _stream(key), zero, Counter(zero, zero), acting)  # type: ignore[arg-type]
 
 
 def _stream(key: Array) -> Array:
     return jax.random.key_data(keys.branch(keys.from_user(key), Use.UPDATES))
 
 
-def _run(agent: Agent, env: Env, state: TrainState, iterations: int) -> tuple[TrainState, Metrics]:
-    """Only an outermost jit may set compiler options, so inside a user's there are none."""
+def _program(agent: Agent, env: Env, state: TrainState) -> Callable[..., Any]:
+    """`_scan`, compiled. Only an outermost jit may set options, so in a user's there are none."""
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((agent, env, state))):
-        return _scan(agent, env, state, iterations)
+        return _scan
+    if overlaps(agent, env):
+        return _scan_ahead
     with using(for_program(math.prod(agent.batch_shape(env.spec)), 1)):
-        program = _compiled_scan(tuple(compiler_options().items()))
-    if env.on_host:
-        return surfaced(program, agent, env, state, iterations)
-    return program(agent, env, state, iterations)
+        return collector_for(env).surfacing(_compiled_scan(tuple(compiler_options().items())))
 
 
 @functools.cache
@@ -138,16 +140,33 @@ def _compiled_scan(options: tuple[Any, ...]) -> Callable[..., tuple[TrainState, 
 
 def _scan(agent: Agent, env: Env, state: TrainState, iterations: int) -> tuple[TrainState, Metrics]:
     def step(state: TrainState, index: Array) -> tuple[TrainState, Metrics]:
-        return iterate(agent, env, state, index / iterations)
+        return advance(agent, env, state, jnp.asarray(index / iterations, jnp.float32), None)[:2]
 
     return jax.lax.scan(step, state, jnp.arange(iterations))
+
+
+def _scan_ahead(
+    agent: Agent, env: Env, state: TrainState, iterations: int
+) -> tuple[TrainState, Metrics]:
+    def learn(state: TrainState, collected: Any, progress: Array) -> tuple[TrainState, Metrics]:
+        return advance(agent, env, state, progress, None, collected)[:2]
+
+    def progress(index: int, _: Any) -> tuple[Any]:
+        return (np.float32(index) / np.float32(iterations),)
+
+    with using(for_program(math.prod(agent.batch_shape(env.spec)), 1)):
+        acts = functools.partial(collect, agent, env, progress=0.0)
+        ahead, rows = Ahead(acts, learn, state, progress(0, None), compiler_options()), []
+    with contextlib.closing(ahead.run(state, progress, iterations, goes_on=False)) as results:
+        for state, metrics in results:  # noqa: B007
+            rows.append(jax.device_get(metrics))
+    return state, jax.device_put(stack(rows))
 
 
 def _check_suits(agent: Agent, env: Env, state: TrainState) -> None:
     check(agent, env)
     expected = jax.eval_shape(initial_state, agent, env, jax.random.key(0))
-    given = state.replace(actors=None) if env.on_host else state
-    if _layout(given) != _layout(expected):
+    if _layout(collector_for(env).saved(state)) != _layout(expected):
         raise BadInput(
             "This state does not suit these settings. To go on from it, keep the environment's "
             "spaces, the networks, the optimiser and num_envs as they were."

@@ -15,6 +15,8 @@ class Tuning:
 
     products: Literal["plain", "cpu", "gpu", "columns"] = "plain"
     sliced_convolutions: bool = False
+    sliced_envs: int = 0  # they are sliced too while acting in up to this many environments
+    late_outputs: bool = False  # a step that calls the host stores its row after that call
     rational_tanh: bool = False
     paired_inputs: int | None = None  # from this many, actor and critic are one batched product
     narrow: int = 0  # a reduction over up to this many entries is written out
@@ -24,6 +26,8 @@ class Tuning:
     packed_rows: bool = False  # a minibatch is gathered from one table
     packed_envs: int = 0  # a rollout of up to this many environments carries one table
     early_resets: bool = False
+    skips: bool = False  # an instruction's padding and repeats are not read
+    reset_work: int | None = None  # costly resets are made only when due, about this much at once
     log_depth: bool = False  # of sums over time
     rollout_unroll: int = 1
     fit_unroll: int = 1
@@ -39,14 +43,16 @@ class Tuning:
 
 PLAIN = Tuning()
 _EVERYWHERE = Tuning(narrow=8, flat_weights=True, packed_rows=True, early_resets=True)
-_ACCELERATOR = _EVERYWHERE.replace(packed_envs=2**31, log_depth=True)
+_ACCELERATOR = _EVERYWHERE.replace(packed_envs=2**31, log_depth=True, reset_work=2**28)
 _BY_PLATFORM = {
     "cpu": _EVERYWHERE.replace(
         products="cpu",
         sliced_convolutions=True,
         rational_tanh=True,
+        skips=True,
         paired_inputs=256,  # a wide observation is then read once
         threads=True,
+        reset_work=2**17,
         piece_rows=2048,  # their activations stay in the cores' caches
         packed_envs=16,  # with more, filling the table takes longer than the kernels it saves
         options=(
@@ -59,7 +65,14 @@ _BY_PLATFORM = {
         ),
         hasty_options=(("xla_backend_optimization_level", 0),),
     ),
-    "gpu": _ACCELERATOR.replace(products="gpu", paired_inputs=0, rollout_unroll=4, memory_unroll=4),
+    "gpu": _ACCELERATOR.replace(
+        products="gpu",
+        paired_inputs=0,
+        rollout_unroll=4,
+        memory_unroll=4,
+        sliced_envs=64,
+        late_outputs=True,
+    ),
 }
 
 _GRAPHS = (

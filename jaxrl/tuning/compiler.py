@@ -8,9 +8,11 @@ from jaxrl.tuning.choice import current, for_program
 
 
 def compiler_options(devices: int = 1) -> dict[str, Any]:
-    """What `train` compiles with, for `jax.jit(..., compiler_options=)` around your own call.
+    """What `train` compiles a large batch with, for `jax.jit(..., compiler_options=)` of your own.
 
-    Only an outermost `jit` may set options. Those that XLA_FLAGS names are left to it.
+    On a CPU, `train` adds one option for a batch too small to gain from threads: it keeps each
+    kernel on one. Here that is added only if `devices` take up all cores. Only an outermost `jit`
+    may set options. Those that XLA_FLAGS names are left to it.
 
     Args:
         devices: How many of this process's devices run the program at once.

@@ -1,4 +1,5 @@
-"""Convolutions. On a CPU the gradient of XLA's own is several times slower inside a scan."""
+"""Convolutions. On a CPU the gradient of XLA's own is several times slower inside a scan. On a GPU
+each is launched by itself, where a product joins a CUDA graph."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,8 @@ from jaxrl.tuning.products import product
 
 def convolve(x: Array, kernel: Array, stride: int) -> Array:
     """[N, H, W, C] with a square [size, size, C, features] kernel, and no padding."""
-    if current().sliced_convolutions:
+    tuning = current()
+    if tuning.sliced_convolutions or 0 < (tuning.acting or 0) <= tuning.sliced_envs:
         return _convolve_by_slices(x, kernel, stride)
     layout = ("NHWC", "HWIO", "NHWC")
     return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, "VALID", None, None, layout)

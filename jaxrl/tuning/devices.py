@@ -17,12 +17,16 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def free_devices(limit: int | None, on_host: bool) -> int | None:
+def local_gpus() -> int:
+    return jax.local_device_count() if jax.default_backend() == "gpu" else 0
+
+
+def free_devices(limit: int | None) -> int | None:
     """The most devices that a run may choose among, or None if it has no choice.
 
-    With no limit given, those are a CPU's cores. A host environment needs the cores itself.
+    With no limit given, those are a CPU's cores.
     """
-    if on_host or jax.process_count() > 1 or (limit is None and jax.default_backend() != "cpu"):
+    if jax.process_count() > 1 or (limit is None and jax.default_backend() != "cpu"):
         return None
     return min(limit or jax.device_count(), jax.device_count())
 
@@ -34,22 +38,15 @@ def worth_splitting(weights: int, step_rows: int, run_rows: float) -> int:
     return max(1, min(step_rows // _STEP_ROWS, weights * step_rows // _STEP_WORK))
 
 
-def choose_devices(wanted: int | None, runs: int, on_host: bool) -> tuple[int, bool]:
+def choose_devices(wanted: int | None, runs: int) -> tuple[int, bool]:
     """How many devices to use, and whether they split each run's environments or the runs."""
     existing, processes = jax.device_count(), jax.process_count()
     if wanted is None:
-        wanted = min(free_devices(None, on_host) or 1, runs)
-        if processes > 1:
-            wanted = processes if on_host else existing
+        wanted = existing if processes > 1 else min(free_devices(None) or 1, runs)
     if wanted > existing:
         simulate = f" To simulate them on a CPU, set JAX_NUM_CPU_DEVICES={wanted}."
         advice = simulate if jax.default_backend() == "cpu" else ""
         raise BadInput(f"devices is {wanted}, but there are only {existing}. Use fewer.{advice}")
-    if on_host and wanted != processes:
-        raise BadInput(
-            f"A host environment takes one device per process, but devices is {wanted}. "
-            "Scale it with more processes."
-        )
     if wanted % processes:
         raise BadInput(f"{wanted} devices do not divide among {processes} processes.")
-    return wanted, wanted > 1 and (on_host or runs < wanted)
+    return wanted, runs < wanted

@@ -2,27 +2,30 @@
 
 from typing import Any
 
+import jax
+
 from jaxrl.tuning import scans
 from jaxrl.tuning.choice import acting, current
 from jaxrl.tuning.tables import scan_tabulated
 
-_RESET_BYTES, _WINDOW_RESET_BYTES = 256, 16 * 2**20
 
-
-def resets_early(state_bytes: int, length: int, envs: int) -> bool:
-    """Whether to draw a whole window's resets in one batch before the scan.
-
-    They must be small, each or together. Either way they are the same resets.
-    """
-    small = state_bytes <= max(_RESET_BYTES * envs, _WINDOW_RESET_BYTES // length)
-    return current().early_resets and small
-
-
-def scan(
-    step: scans.Step, start: Any, inputs: Any, length: int, envs: int, on_host: bool
-) -> tuple[Any, Any]:
+def scan(step: scans.Step, start: Any, inputs: Any, length: int, envs: int) -> tuple[Any, Any]:
     """`jax.lax.scan`, where every array that is carried or put out has a leading axis of `envs`."""
     tuning = current()
-    form = scan_tabulated if envs <= tuning.packed_envs and not on_host else scans.scan
-    with acting(envs):
-        return form(step, start, inputs, length, 1 if on_host else tuning.rollout_unroll)
+    form = scan_tabulated if envs <= tuning.packed_envs else scans.scan
+    with jax.named_scope("rollout"), acting(envs):
+        return form(step, start, inputs, length, tuning.rollout_unroll)
+
+
+def scan_stepwise(
+    step: scans.Step, start: Any, inputs: Any, length: int, envs: int
+) -> tuple[Any, Any]:
+    """The same for a step that is heavy or waits for the host, which no packing would speed up."""
+
+    def storing_late(carry: Any, row: Any) -> tuple[Any, Any]:
+        return jax.lax.optimization_barrier(step(carry, row))
+
+    with jax.named_scope("rollout"), acting(envs):
+        return scans.scan(
+            storing_late if current().late_outputs else step, start, inputs, length, 1
+        )

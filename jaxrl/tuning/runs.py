@@ -13,4 +13,11 @@ def in_turn(learn: Callable[..., Any]) -> Callable[..., Any]:
 
     That form has no gradient, so only the command line's program asks for it.
     """
-    return jax.custom_batching.sequential_vmap(learn) if current().runs_in_turn else learn
+    if not current().runs_in_turn:
+        return learn
+
+    def each_run(*arguments: Any) -> Any:
+        *arrays, axis_name = arguments
+        return jax.custom_batching.sequential_vmap(lambda *one: learn(*one, axis_name))(*arrays)
+
+    return each_run

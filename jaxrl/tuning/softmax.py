@@ -15,12 +15,25 @@ from jax import Array
 from jaxrl.tuning.choice import current
 
 _IMPOSSIBLE = -1e4  # a log-probability whose exponential is 0
+_ONE_HOT = 256  # the most choices for which a one-hot row is worth its size
 
 
 def log_prob(logits: Array, targets: Array) -> Array:
     """[..., n] -> [...]: the log-probabilities, weighted by the constant `targets` and summed."""
     form = _closed_log_prob if current().narrow else _log_prob
     return form(logits, jax.lax.stop_gradient(targets))
+
+
+def log_prob_of(logits: Array, index: Array) -> Array:
+    """[..., n], [...] -> [...]: the log-probability at `index`, or 0 if that is out of range."""
+    choices = logits.shape[-1]
+    if choices <= _ONE_HOT:  # unlike a gather, it fuses and has no scatter in its gradient
+        return log_prob(logits, (index[..., None] == jnp.arange(choices)).astype(logits.dtype))
+    logits, index = _finite(logits), jnp.asarray(index, jnp.int32)
+    largest = jax.lax.stop_gradient(logits.max(-1))
+    log_total = jnp.log(jnp.exp(logits - largest[..., None]).sum(-1))
+    chosen = jnp.vectorize(lambda row, at: row[at], signature="(n),()->()")(logits, index)
+    return jnp.where((index >= 0) & (index < choices), chosen - largest - log_total, 0)
 
 
 def entropy(logits: Array) -> Array:
@@ -66,9 +79,13 @@ def _entropy_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arr
     return total, (slopes * tangents[0]).sum(-1)
 
 
-def _log_softmax(logits: Array) -> Array:
+def _finite(logits: Array) -> Array:
     """A row that is all -inf counts as uniform."""
-    logits = jnp.maximum(logits, jnp.finfo(logits.dtype).min / 2)
+    return jnp.maximum(logits, jnp.finfo(logits.dtype).min / 2)
+
+
+def _log_softmax(logits: Array) -> Array:
+    logits = _finite(logits)
     if not _is_narrow(logits):
         return jax.nn.log_softmax(logits)
     largest = jax.lax.stop_gradient(_fold(jnp.maximum, logits))

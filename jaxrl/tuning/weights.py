@@ -20,6 +20,22 @@ Optimizer: TypeAlias = optax.GradientTransformation | dict[str, optax.GradientTr
 class Elementwise(optax.GradientTransformationExtraArgs):
     """Marks an optimiser that reads neither the names nor the shapes of the weights."""
 
+    parts: tuple[Any, ...]
+
+    @staticmethod
+    def of(*parts: Any) -> "Elementwise":
+        """The chain of parts that are all of that kind."""
+        marked = Elementwise(*optax.chain(*parts))
+        marked.parts = parts
+        return marked
+
+
+def chain(first: Elementwise, then: Any) -> optax.GradientTransformation:
+    """`optax.chain`, which keeps the mark if both have it."""
+    if isinstance(then, Elementwise):
+        return Elementwise.of(*first.parts, *then.parts)
+    return optax.chain(*first.parts, then)
+
 
 def as_stored(params: Any, optimizer: Optimizer) -> tuple[Any, Callable[[Any], Any]]:
     """The weights as a stored optimiser state mirrors them, and the way back.

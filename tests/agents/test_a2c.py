@@ -1,5 +1,3 @@
-from typing import ClassVar
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +5,8 @@ import pytest
 
 import jaxrl
 from jaxrl.agents import A2C
+from jaxrl.testing import Contract
 from jaxrl.training.loop import advance
-from tests.contract import Contract
 from tests.probes import Lottery
 
 KEY = jax.random.key(0)
@@ -28,12 +26,7 @@ class TestContract(Contract):
         memory_size=3,
     )
     env = jaxrl.make_env("CartPole-v1", x_threshold=0.05, max_steps_in_episode=4)
-    changes: ClassVar = {"value_max_grad_norm": 0.01, "max_grad_norm": 1e-3}
-    tested_elsewhere = ("beta1", "beta2", "epsilon", "torso", "deviation", "initial_std", "squash")
-
-    def replayed_memory(self, state, window):
-        params = state.shared["model"].params
-        return self.agent.unroll(state.spec, params, window.start_memory, window.before)[0]
+    tested_elsewhere = ("torso", "deviation", "squash", "privileged")
 
 
 def test_diagnostics_follow_their_definitions():

@@ -28,6 +28,7 @@ class Own(nn.Module):
     [A2C(**SMALL), PPO(**SMALL, value_target="one-step"), PPO(**SMALL, standardize_targets=True)],
 )
 @pytest.mark.parametrize("terminal", [False, True])
+@pytest.mark.learning
 def test_the_critic_finds_the_true_values(agent, terminal):
     agent = agent.replace(gamma=0.5, anneal_learning_rate=True)
     env = Clock(terminal=terminal, blind=not terminal)
@@ -64,6 +65,7 @@ def test_features_combine(agent, env):
     assert {x.dtype.name for x in jax.tree.leaves(state.agent)} <= {"float32", "int32"}
 
 
+@pytest.mark.learning
 def test_only_memory_solves_the_memory_chain():
     env = jaxrl.make_env("MemoryChain-bsuite", memory_length=3)
     scores = {}

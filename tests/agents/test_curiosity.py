@@ -12,13 +12,13 @@ import pytest
 import jaxrl
 from jaxrl import spaces
 from jaxrl.agents import A2C, Curious, NormalizeRewards
-from jaxrl.agents.curiosity import Transitions
+from jaxrl.agents.curiosity.agent import Transitions
 from jaxrl.errors import BadInput
 from jaxrl.learning.learner import Learner
-from jaxrl.runs.config import resolve
+from jaxrl.runs.config.layers import resolve
 from jaxrl.spaces import Box, Discrete, MultiDiscrete
+from jaxrl.testing import Contract
 from jaxrl.types import AgentState, Spec, TimeStep, Trajectory
-from tests.contract import Contract
 
 KEY = jax.random.key(0)
 TINY = {"encoder_sizes": (3,), "hidden_size": 7, "epochs": 1, "minibatches": 1}
@@ -39,11 +39,7 @@ class TestContract(Contract):
         **TINY,
     )
     env = jaxrl.make_env("SparseGrid", size=2, max_steps=3, noise=1)
-    changes: ClassVar = {"max_grad_norm": 1e-3, "encoder": "identity"}
-
-    def replayed_memory(self, state, window):
-        params = state.shared["inner"]["model"].params
-        return self.agent.agent.unroll(state.spec, params, window.start_memory, window.before)[0]
+    changes: ClassVar = {"encoder": "identity"}
 
 
 class Witness(Learner):

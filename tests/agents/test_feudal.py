@@ -10,11 +10,11 @@ import jaxrl
 from jaxrl import presets, spaces
 from jaxrl.agents import Feudal
 from jaxrl.errors import BadInput
-from jaxrl.runs.config import resolve
+from jaxrl.runs.config.layers import resolve
+from jaxrl.testing import Contract
 from jaxrl.training.loop import advance
 from jaxrl.training.trainer import initial_state
 from jaxrl.types import Spec
-from tests.contract import Contract
 
 T, B, C, WINDOWS = 6, 4, 2, 4
 AGENT = Feudal(
@@ -37,8 +37,10 @@ ENV = jaxrl.make_env("CartPole-v1", max_steps_in_episode=7, theta_threshold_radi
 
 class TestContract(Contract):
     agent, env = AGENT, ENV
+    learner = AGENT.replace(optimizer="adam", learning_rate=0.02, goal_exploration=0.0)
+    learning_steps = 12_000
     tested_elsewhere = (
-        *("beta1", "beta2", "epsilon", "horizon", "goal_gradient", "absolute_goals"),
+        *("horizon", "goal_gradient", "absolute_goals", "worker_target"),
         *("torso", "hidden_sizes", "goal_size", "memory_size", "embedding_size"),
     )
 
@@ -99,7 +101,7 @@ def unbroken():
     return rows, decisions, actions, given_goals
 
 
-def expected_terms(index, absolute=False):
+def expected_terms(index, absolute=False, target_lambda=AGENT.gae_lambda):
     """One update's figures, by loops over the unbroken run."""
     rows, decisions, actions, given_goals = unbroken()
     start, end = index * T, (index + 1) * T
@@ -126,10 +128,10 @@ def expected_terms(index, absolute=False):
             terms.setdefault(name, []).append(figure)
 
     for b in range(B):
-        s, advantage, following = plan.state[:, b], 0, plan.value[end, b]
+        s, advantage, miss, following = plan.state[:, b], 0, 0, plan.value[end, b]
         for t in reversed(range(max(start - C, 0), end)):
             if rows.last[t, b]:
-                advantage, following = 0, plan.value[t, b]
+                advantage, miss, following = 0, 0, plan.value[t, b]
                 continue
             reward, going = rows.reward[t + 1, b], not rows.terminated[t + 1, b]
             following = reward + going * AGENT.manager_gamma * following
@@ -143,9 +145,11 @@ def expected_terms(index, absolute=False):
                     note(pairs=(s[reached], s[t], goals[t, b]))
             if t >= start:
                 intrinsic = going * sum(cos(s[t + 1], s[i], goals[i, b]) for i in recent(t, b)) / C
-                future = AGENT.gamma * (going * values[t + 1, b] + AGENT.gae_lambda * advantage)
-                advantage = reward + AGENT.intrinsic_weight * intrinsic + future - values[t, b]
-                note(intrinsic_reward=intrinsic, worker_value_loss=advantage**2 / 2)
+                future = AGENT.gamma * going * values[t + 1, b]
+                delta = reward + AGENT.intrinsic_weight * intrinsic + future - values[t, b]
+                advantage = delta + AGENT.gamma * AGENT.gae_lambda * advantage
+                miss = delta + AGENT.gamma * target_lambda * miss
+                note(intrinsic_reward=intrinsic, worker_value_loss=miss**2 / 2)
                 note(worker_loss=-advantage * np.log(probs[t, b, actions[t, b]]))
                 note(entropy=-probs[t, b] @ np.log(probs[t, b]))
     pairs = terms.pop("pairs")
@@ -180,10 +184,12 @@ def test_every_term_matches_naive_loops_across_windows(index):
     assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=1e-4)
 
 
-def test_absolute_goals_are_compared_with_the_state_itself():
+def test_absolute_goals_point_at_the_state_and_an_n_step_target_leaves_gae_to_the_policy():
     state, _, window = frozen_run()[1]
-    _, terms = jax.jit(loss_terms)(AGENT.replace(absolute_goals=True), state, window)
-    assert jax.device_get(terms) == pytest.approx(expected_terms(1, absolute=True), abs=1e-4)
+    agent = AGENT.replace(absolute_goals=True, worker_target="n-step")
+    expected = expected_terms(1, absolute=True, target_lambda=1)
+    _, terms = jax.jit(loss_terms)(agent, state, window)
+    assert jax.device_get(terms) == pytest.approx(expected, abs=1e-4)
 
 
 def test_acting_follows_the_manager_unless_it_explores_and_bootstrapping_leaves_no_trace():
@@ -227,7 +233,7 @@ def test_kept_rows_do_not_run_into_the_new_episodes_of_a_resumed_host_environmen
 
 
 def test_the_atari_preset_builds_the_network_of_the_paper():
-    layers = presets.layers("feudal", ["envpool:Atari"], None)
+    layers = presets.tuned("feudal", ["envpool:Atari"])
     agent = resolve("feudal", "KeyDoor", flags=layers[0], tuned=False).make_agent({})
     spec = Spec(spaces.Box((84, 84, 4), np.uint8, 0, 255), spaces.Discrete(6))
     agent.check(spec)

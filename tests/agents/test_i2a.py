@@ -1,6 +1,5 @@
 import functools
 import signal
-from typing import ClassVar
 
 import chex
 import jax
@@ -10,19 +9,21 @@ import pytest
 
 import jaxrl
 from jaxrl.agents import I2A, NormalizeObservations
-from jaxrl.agents.model_fitting import ModelFitting, placement_accuracy
-from jaxrl.envs.tasks.minipacman import PALETTE, PLAYER
+from jaxrl.agents.i2a.environment_model import Block
+from jaxrl.agents.i2a.model_fitting import ModelFitting
+from jaxrl.agents.i2a.sprites import MOST_COUNTED, likeliest_cells, placement_accuracy
+from jaxrl.envs.tasks.minipacman import EDIBLE_GHOST, FOOD, GHOST, PALETTE, PLAYER
 from jaxrl.errors import BadInput
-from jaxrl.networks.environment_model import Block
-from jaxrl.runs import plan, wave
-from jaxrl.runs.config import resolve
+from jaxrl.runs.config import plan
+from jaxrl.runs.config.layers import resolve
+from jaxrl.runs.execute import group
+from jaxrl.testing import Contract
 from jaxrl.training import rollout
 from jaxrl.training.checks import check
-from jaxrl.training.program import select
+from jaxrl.training.stacking import select
 from jaxrl.training.trainer import iterations_for
-from tests.contract import Contract
 
-AGENT = I2A(
+PLAIN = I2A(
     num_envs=4,
     rollout_length=3,
     optimizer="sgd",
@@ -40,6 +41,14 @@ AGENT = I2A(
     model_wide_kernel=2,
     model_head_size=8,
 )
+AGENT = PLAIN.replace(
+    model_history=0.5,
+    model_pools_events=True,
+    model_counts_sprites=True,
+    late_model_learning_rate=0.01,
+    event_scale=2.0,
+    from_baseline=True,
+)
 MAZE = {"rows": 5, "columns": 7, "max_steps": 4}
 ENV = jaxrl.make_env("MiniPacman-avoid", **MAZE)
 SPEC = ENV.spec
@@ -52,14 +61,14 @@ FITTING += ["event_weight", "exploration"]
 class TestContract(Contract):
     agent = AGENT
     env = ENV
-    changes: ClassVar = {"max_grad_norm": 0.01}
+    learner, learning_steps = PLAIN.replace(optimizer="adam", learning_rate=0.01, depth=1), 12_000
     tested_elsewhere = (
-        *("beta1", "beta2", "epsilon", "baseline_steps", "model_steps"),
+        *("baseline_steps", "model_steps"),
         *(f"model_{name}" for name in FITTING),
     )
 
     def replayed_memory(self, state, window):
-        return ()
+        return jax.lax.scan(AGENT.fitting().recall, window.start_memory, window.before)[0]
 
     def scrambled(self, window):
         """An idle row's outlook is no leftover: a truncated episode is bootstrapped from it."""
@@ -69,10 +78,9 @@ class TestContract(Contract):
 
 @functools.cache
 def trained():
-    """The contract's agent state after its updates, and the window that it plays next."""
-    program, _, end = TestContract.alone()
-    state = select(end, 0)
-    return state.agent, program.window(0, state, 0.5)
+    """The contract's agent state before its last update, and the window that it plays next."""
+    state, window, _, _ = TestContract.case().updates[-1]
+    return state.agent, jax.device_get(window)
 
 
 def random_like(shapes):
@@ -133,8 +141,8 @@ def test_the_copy_model_sees_its_own_frame_with_the_same_network_and_one_stage()
 def test_the_policy_reads_its_own_rollouts_and_none_of_its_batch_mates():
     state, window = trained()
     rows, record = select(window.before, 0), select(window.extras, 0)
-    noise = jaxrl.agents.i2a.Noise(np.zeros((4, 5), np.float32), record.noise)
-    act = jax.jit(lambda rows: rollout.act(AGENT, state, (), rows, noise, False)[2].logits)
+    noise = jaxrl.agents.i2a.agent.Noise(np.zeros((4, 5), np.float32), record.noise)
+    act = jax.jit(lambda rows: rollout.act(AGENT, state, (rows.obs,), rows, noise, False)[2].logits)
     logits = np.asarray(act(rows))
     beside_others = np.asarray(act(rows.replace(obs=rows.obs[[3, 1, 0, 0]])))
     np.testing.assert_array_equal(beside_others[1], logits[1])
@@ -165,13 +173,16 @@ def test_distillation_lowers_the_kl_and_moves_only_the_rollout_policy():
     assert 0 <= kls[-1] + 1e-6 < kls[0] / 10
     chex.assert_trees_all_equal(*(s.shared["agent"]["model"] for s in (state, after)))
 
-    after, _ = learn(AGENT.replace(distillation_learning_rate=0.0), state)
+    still = AGENT.replace(distillation_learning_rate=0.0, late_model_learning_rate=0.0)
+    after, _ = learn(still, state)
     chex.assert_trees_all_equal(*(s.shared["rollout_policy"].params for s in (state, after)))
     chex.assert_trees_all_equal(*(s.shared["environment_model"] for s in (state, after)))
 
 
 def test_the_model_learns_no_reset_death_or_new_level_but_the_events_of_the_last_two():
-    state, window = trained()
+    updates = TestContract.case().updates
+    state, window = next((state.agent, w) for state, w, *_ in updates if not w.valid.all())
+    window = jax.device_get(window)
     labels, idle = window.steps.labels, np.concatenate([np.zeros((1, 4), bool), ~window.valid])
     jumps = ~idle & (np.arange(4) == 1)
     assert idle.any()
@@ -200,11 +211,67 @@ def test_a_sprite_is_placed_only_if_it_is_in_the_right_cell_and_no_other():
     assert accuracy == pytest.approx(1 / 3)
 
 
+@pytest.mark.parametrize(
+    ("chances", "shown"),
+    [
+        ([0.4, 0.3, 0.3, 0], [0]),  # cell by cell, it would vanish
+        ([0.55, 0.6, 0, 0], [1]),  # or double
+        ([0.1, 0.9, 0.6, 0.4], [1, 2]),
+        ([0.2, 0.2, 0, 0], []),
+        ([0.9] * (MOST_COUNTED + 2) + [0.4], [*range(MOST_COUNTED + 2)]),
+    ],
+)
+def test_a_sprite_is_painted_as_often_as_the_model_expects_it(chances, shown):
+    probabilities = np.full((1, len(chances), len(PALETTE)), 1e-9)
+    probabilities[..., FOOD] += 1 - np.array(chances)
+    probabilities[..., [GHOST, EDIBLE_GHOST]] += np.outer(chances, [0.45, 0.55])
+    sprites = [(PLAYER,), (GHOST, EDIBLE_GHOST)]
+    [cells] = jax.jit(lambda x: likeliest_cells(x, sprites))(np.log(probabilities)).tolist()
+    assert cells == [EDIBLE_GHOST if cell in shown else FOOD for cell in range(len(chances))]
+
+
+def test_the_models_past_fades_and_starts_anew_with_each_episode():
+    rows = select(trained()[1].steps, (slice(None), 0))
+    frames = np.broadcast_to(np.float32([1, 0, 0, 0.5])[:, None, None, None], rows.obs.shape)
+    rows = rows.replace(obs=frames, first=np.array([True, False, False, True]))
+    fitting = AGENT.fitting().replace(history=0.25)
+    _, (past,) = jax.lax.scan(fitting.recall, fitting.initial_memory(SPEC), rows)
+    assert past[:, 0, 0, 0].tolist() == [1, 1, 0.25, 0.5]
+
+
+def test_the_encoder_reads_the_reward_and_then_the_scaled_events():
+    state, window = trained()
+    agent = Stamping(depth=1, event_scale=3.0, hidden_sizes=(6,), trunk_channels=3)
+    outlook = jax.jit(agent.imagine)(state, window.steps.obs[0, 0], np.zeros((1, 5, 5), np.float32))
+    expected = np.column_stack([0.1 + np.array([-0.1, -5, -10, -20, 0]), 3 * np.eye(5, 4)])
+    np.testing.assert_allclose(outlook.rewards[0], expected, atol=1e-5)
+
+
+def test_the_last_stage_starts_out_playing_as_the_baseline_did():
+    (fresh, window), fitting = trained(), AGENT.fitting()
+    previous = random_like(jax.eval_shape(lambda key: fitting.init(SPEC, key), KEY))
+    previous = jax.tree.map(lambda x: x / 4, previous)
+    state = AGENT.stages(1)[-1].hand_over(previous, fresh)
+
+    def play(agent, spec, shared, obs):
+        steps, params = window.before.replace(obs=obs), shared["model"].params
+        _, policy, values = agent.unroll(spec, params, agent.initial_memory(spec), steps)
+        return policy.logits, values
+
+    own = AGENT.actor_critic(SPEC), AGENT.outlook_spec(SPEC), state.shared["agent"]
+    baseline = fitting.baseline, SPEC, previous.shared["baseline"]
+    chex.assert_trees_all_close(
+        jax.jit(lambda: play(*own, window.extras.outlook))(),
+        jax.jit(lambda: play(*baseline, window.before.obs))(),
+        atol=1e-5,
+    )
+
+
 def test_a_block_stays_aligned_with_the_grid():
-    block, x = Block(8, 4), np.zeros((2, 13, 15, 8), np.float32)
-    x[0, 5, 6] = x[1, 6, 7] = 1
+    block, x = Block(8, 4), np.zeros((8, 13, 15, 2), np.float32)
+    x[:, 5, 6, 0] = x[:, 6, 7, 1] = 1
     params = jax.tree.map(np.abs, random_like(jax.eval_shape(block.init, KEY, x)))
-    y = np.asarray(jax.jit(block.apply)(params, x))
+    y = np.asarray(jax.jit(block.apply)(params, x)).swapaxes(0, -1)
     assert y.shape == (2, 13, 15, 16)
     np.testing.assert_allclose(y[0, 2:-3, 2:-3], y[1, 3:-2, 3:-2], rtol=1e-5)
     touched = np.argwhere(~np.isclose(y[0, 2:-2, 2:-2], y[0, 9, 11]).all(-1)) + 2
@@ -227,12 +294,12 @@ def test_the_model_stage_plays_the_baseline_that_it_took_over_and_explores():
     fresh = random_like(jax.eval_shape(lambda key: fitting.init(SPEC, key), KEY))
     baseline = jax.tree.map(np.zeros_like, fresh.shared["baseline"])
     baseline["model"].params["policy"]["head"]["logits"]["bias"][3] = 100
-    state = fitting.take_baseline(fresh.replace(shared=baseline), fresh)
+    state = AGENT.stages(1)[1].hand_over(fresh.replace(shared=baseline), fresh)
 
     @jax.jit
     def actions(agent):
         def one(key):
-            return agent.act(state, (), row, agent.noise(SPEC, key), False)[0]
+            return agent.act(state, (row.obs,), row, agent.noise(SPEC, key), False)[0]
 
         return jax.vmap(one)(jax.random.split(KEY, 1000))
 
@@ -274,15 +341,15 @@ def run(out, agent=AGENT, mode="avoid", **settings):
 def whole(tmp_path_factory):
     """An uninterrupted run. To spare compilations until the module ends, equal stages share their
     programs, and final evaluations are left out."""
-    programs = {(AGENT, ENV): TestContract.alone()[0]}
+    programs = {}
 
     def stage_programs(runs, steps, devices):
         stages = plan.stage_programs(runs, steps, devices)
         return [(s, programs.setdefault((s.agent, runs[0].env), p)) for s, p in stages]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(wave, "stage_programs", stage_programs)
-        patch.setattr(wave.Wave, "evaluate", lambda self, greedy: {})
+        patch.setattr(group, "stage_programs", stage_programs)
+        patch.setattr(group.Group, "evaluate", lambda self, greedy: {})
         run(folder := tmp_path_factory.mktemp("whole"))
         yield folder
 
@@ -310,7 +377,13 @@ def test_interrupting_every_stage_and_resuming_is_exact(whole, tmp_path):
 
 def test_another_mode_reuses_a_saved_model(whole, tmp_path):
     rows = []
-    run(tmp_path, mode="hunt", reuse=str(whole), callback=rows.append)
+    run(
+        tmp_path,
+        AGENT.replace(late_model_learning_rate=None),
+        mode="hunt",
+        reuse=str(whole),
+        callback=rows.append,
+    )
     assert [(row["stage"], row["update"]) for row in rows] == [(2, 1), (2, 2)]
     models = [jaxrl.load(path)[1].agent.shared["environment_model"] for path in (whole, tmp_path)]
     chex.assert_trees_all_equal(*models)

@@ -9,14 +9,14 @@ import pytest
 
 import jaxrl
 from jaxrl import spaces
-from jaxrl.agents import PPO, IC3Net
+from jaxrl.agents import IC3Net
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import Model
-from jaxrl.runs.config import resolve
+from jaxrl.runs.config.layers import resolve
+from jaxrl.testing import Contract
 from jaxrl.training.checks import check
-from jaxrl.training.rollout import rollout, start
+from jaxrl.training.collectors import collector_for
 from jaxrl.types import AgentState, Spec, TimeStep, Trajectory
-from tests.contract import Contract
 
 KEY = jax.random.key(0)
 T, B, A = 6, 2, 3
@@ -35,7 +35,7 @@ class TestContract(Contract):
     )
     env = jaxrl.make_env("TrafficJunction-easy", cars=3, max_steps=9, add_rate_start=0.3)
     changes: ClassVar = {"rollout_length": 20}
-    tested_elsewhere = ("beta1", "beta2", "epsilon", "action_scale", "comm_init", "share_weights")
+    tested_elsewhere = ("action_scale", "comm_init", "share_weights")
 
     def replayed_memory(self, state, window):
         params, start = state.shared["model"].params, window.start_memory
@@ -243,8 +243,9 @@ def test_padding_is_not_counted():
     env = jaxrl.make_env("PredatorPrey-easy", size=2, predators=1, max_steps=9)
     agent = IC3Net(hidden_size=2, num_envs=8, rollout_length=20)
     state = AgentState(env.spec, {"model": Model(weights(agent, env.spec), None)})
+    each = collector_for(env)
     collect = jax.jit(
-        lambda: rollout(agent, env, state, start(agent, env, KEY, np.arange(8)), KEY, 0)
+        lambda: each.collect(agent, state, each.start(agent, KEY, np.arange(8)), KEY, 0)
     )
     played = jax.tree.map(np.asarray, collect()[1])
     assert played.steps.first[::10].all()
@@ -271,12 +272,10 @@ def test_unsuitable_environments_are_refused():
         spec = dataclasses.replace(SPEC, agents=None)
 
     with pytest.raises(BadInput, match="needs ic3net"):
-        check(PPO(), team)
+        check(jaxrl.agents.A2C(), team)
     with pytest.raises(BadInput, match="ppo or a2c"):
         check(AGENT, Alone())
     with pytest.raises(BadInput, match="into 21 rows"):
         check(AGENT.replace(rollout_length=20), team)
-    with pytest.raises(BadInput, match="no horizon"):
-        AGENT.check(dataclasses.replace(SPEC, horizon=None))
     with pytest.raises(BadInput, match="finite"):
         AGENT.check(dataclasses.replace(SPEC, action=spaces.Box((2,))))

@@ -13,9 +13,8 @@ from jaxrl.cli.report import conclude
 from jaxrl.envs.tasks.libraries import quadrants
 from jaxrl.envs.tasks.module_library import TrainableLibrary
 from jaxrl.errors import BadInput
+from jaxrl.testing import Contract
 from jaxrl.training.evaluation import outcome
-from jaxrl.training.program import select
-from tests.contract import Contract
 
 KEY = jax.random.key(0)
 TINY = Librarian(0.05, 4, optimizer="sgd", embedding_size=5, memory_size=6)
@@ -26,15 +25,11 @@ class TestContract(Contract):
     env = TrainableLibrary(
         (nn.Dense(2),), quadrants, training=quadrants, max_length=2, train_steps=1, batch_size=7
     )
-    changes: ClassVar = {"max_grad_norm": 1e-3, "rollout_length": 4, "optimizer": "adam"}
-    tested_elsewhere = ("beta1", "beta2", "epsilon")
-
-    def replayed_memory(self, state, window):
-        params = state.shared["model"].params
-        return self.agent.unroll(state.spec, params, window.start_memory, window.before)[0]
+    changes: ClassVar = {"rollout_length": 4}
 
     def ends(self):
-        return [select(state, 0) for state in self.alone()[1:]]
+        updates = self.case().updates
+        return updates[0].before, updates[-1].after
 
     def test_the_library_learns_and_stays_the_same_in_all_environments(self):
         start, end = (jax.tree.leaves(state.actors.env_state.library) for state in self.ends())
@@ -58,8 +53,7 @@ class TestContract(Contract):
         chex.assert_trees_all_equal(start["policy"]["torso"], end["policy"]["torso"])
 
     def test_a_zero_gradient_is_clipped_without_harm(self):
-        state = self.ends()[0]
-        window = self.alone()[0].window(0, state, 0.0)
+        state, window, _, _ = self.case().updates[0]
         idle = window.replace(steps=window.steps.replace(last=np.ones_like(window.steps.last)))
         after, metrics = jax.jit(lambda w: self.agent.learn(state.agent, w, KEY, 0.0, None))(idle)
         assert metrics["grad_norm"] == 0
@@ -71,6 +65,7 @@ def frozen():
     return jaxrl.make_env("ModuleLibrary-frozen", max_length=4, validation_size=16)
 
 
+@pytest.mark.learning
 def test_it_finds_the_right_composition():
     agent = Librarian(0.02, entropy_weight=0.05, embedding_size=12, memory_size=16)
     state, metrics = jaxrl.train(agent, frozen(), KEY, 60_000)

@@ -6,9 +6,11 @@ import pytest
 import jaxrl
 from jaxrl.agents import NormalizeObservations, NormalizeRewards
 from jaxrl.learning.statistics import RunningMoments
-from jaxrl.runs.checkpoints import Checkpoints
-from jaxrl.training.program import select
-from jaxrl.types import Agent, AgentState
+from jaxrl.runs.store.restoring import from_parts
+from jaxrl.runs.store.schema import Roles, by_path, to_parts
+from jaxrl.spaces import Box, Discrete
+from jaxrl.training.stacking import select
+from jaxrl.types import Agent, AgentState, TimeStep
 from tests.probes import Clock
 
 KEY = jax.random.key(0)
@@ -44,9 +46,9 @@ def test_observation_statistics_survive_saving_and_export(tmp_path):
     state = jaxrl.init(agent, Clock(), KEY)
     moments = RunningMoments(jnp.full(1, 10.0), jnp.full(1, 4.0), jnp.ones(()))
     state = state.replace(agent=state.agent.replace(shared={"inner": (), "own": moments}))
-    checkpoints = Checkpoints(tmp_path, 0)
-    checkpoints.save(1, {"latest": select(jax.device_get(state), None)}, {})
-    state = select(checkpoints.restore(pytest.fail)[1].tree("latest", state, 1), 0)
+    roles = Roles.of(agent, state)
+    parts = to_parts(by_path(select(jax.device_get(state), None)), roles)
+    state = select(from_parts(parts, state, roles, pytest.fail, pytest.fail), 0)
     policy = jaxrl.runs.export(agent, state, tmp_path / "policy")
     inputs = np.float32([[12], [100]]), np.zeros((2, 0), np.float32), np.ones(2, bool), np.uint32(0)
     assert policy.call(*inputs)[0].ravel().tolist() == [1, 3]
@@ -62,3 +64,32 @@ def test_rewards_are_scaled_by_the_deviation_of_the_return_but_reported_raw():
     np.testing.assert_allclose(metrics["reward"][:, 0], expected, 1e-5)
     assert metrics["episode_return"].ravel().tolist() == [9] * 3
     assert NormalizeRewards(NormalizeObservations(Witness())).discount() == 0.5
+
+
+def test_a_name_that_wrapper_and_agent_share_is_the_wrappers_with_a_warning(recwarn):
+    agent = NormalizeObservations(jaxrl.agents.PPO())
+    assert agent.replace(gamma=0.5).agent.gamma == 0.5
+    assert not recwarn
+    with pytest.warns(UserWarning, match="clip is ambiguous"):
+        changed = agent.replace(clip=0.1)
+    assert (changed.clip, changed.agent.clip) == (0.1, 0.2)
+    with pytest.warns(UserWarning, match="clip is ambiguous"):
+        NormalizeObservations(NormalizeRewards(jaxrl.agents.A2C())).replace(clip=0.1)
+
+
+def test_a_teams_global_state_is_standardised_like_its_observations():
+    class Pair(jaxrl.types.Env):
+        spec = jaxrl.types.Spec(Box((1,)), Discrete(2), agents=2, state=Box((3,)))
+
+        def reset(self, key, progress):
+            labels = {"state": 1000 + jax.random.normal(key, (3,))}
+            return (), TimeStep.start(np.zeros((2, 1), "f"), agents=2, labels=labels)
+
+        def step(self, state, action, key, progress):
+            return (), self.reset(key, progress)[1].replace(first=False)
+
+    inner = jaxrl.agents.PPO(critic="central", rollout_length=16, hidden_sizes=(2,), epochs=1)
+    agent = NormalizeObservations(inner)
+    state, _ = jaxrl.train(agent, Pair(), jax.random.key(0), 256)
+    seen = agent.normalized(state.agent, state.actors.timestep).labels["state"]
+    assert abs(seen.mean()) < 0.5 < seen.std() < 1.5

@@ -1,8 +1,6 @@
-from typing import ClassVar
-
 import jaxrl
 from jaxrl.agents import PPO
-from tests.contract import Contract
+from jaxrl.testing import Contract
 
 
 class TestContract(Contract):
@@ -21,9 +19,4 @@ class TestContract(Contract):
         standardize_targets=True,
     )
     env = jaxrl.make_env("Pendulum-v1", max_steps_in_episode=4)
-    changes: ClassVar = {"clip": 1e-4, "target_kl": 1e-9, "value_clip": 100.0}
-    tested_elsewhere = ("beta1", "beta2", "epsilon", "torso")
-
-    def replayed_memory(self, state, window):
-        params = state.shared["model"].params
-        return self.agent.unroll(state.spec, params, window.start_memory, window.before)[0]
+    tested_elsewhere = ("torso", "privileged", "critic")

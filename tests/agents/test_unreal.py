@@ -8,14 +8,15 @@ import pytest
 
 import jaxrl
 from jaxrl.agents import Unreal
-from jaxrl.agents.unreal import Batch
+from jaxrl.agents.unreal.agent import Batch
+from jaxrl.agents.unreal.language import Language
+from jaxrl.agents.unreal.networks import TransposedConv
 from jaxrl.errors import BadInput
-from jaxrl.networks.unreal import Language, TransposedConv
-from jaxrl.runs.config import resolve
+from jaxrl.runs.config.layers import resolve
 from jaxrl.spaces import Box, Discrete, MultiDiscrete
-from jaxrl.training.program import select
+from jaxrl.testing import Contract
+from jaxrl.training.stacking import select
 from jaxrl.types import Spec, TimeStep, Trajectory
-from tests.contract import Contract
 
 ALL = ("autoencoder", "language", "reward", "value", "pixels")
 KEY = jax.random.PRNGKey(0)
@@ -51,10 +52,14 @@ class TestContract(Contract):
         head_size=3,
     )
     env = jaxrl.make_env("WordRoom", size=16, time_limit=3)
+    learner = agent.replace(
+        optimizer="adam", learning_rate=0.02, mixing_size=8, core_sizes=(8,), head_size=8
+    )
+    learning_steps = 12_000
     tested_elsewhere = (
-        *("beta1", "beta2", "epsilon", "optimizer", "anneal_learning_rate"),  # the Learner's
+        *("optimizer", "anneal_learning_rate"),  # the Learner's
         *("num_envs", "rollout_length", "replay_size", "tasks", "vision", "gate_vision"),
-        *("word_size", "language_size", "mixing_size", "core_sizes", "head_size"),
+        *("word_size", "language_size", "mixing_size", "core_sizes", "head_size", "reader"),
         *("autoencoder_weight", "language_weight", "pixels_weight", "pixels_gamma"),
     )
 
@@ -233,6 +238,45 @@ def test_padding_does_not_change_the_instructions_code():
     padded, short = jax.device_get(codes(weights()["language"], missions))
     np.testing.assert_allclose(padded[0], short, 1e-5)
     assert (padded[0] != padded[1]).all() and not padded[2].any()
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_skipping_padding_and_repeats_changes_no_code_and_no_gradient(mapped):
+    sayings = np.int32([[0] * 7, [2, 7, 0, 0, 0, 0, 0], [3, 0, 0, 5, 0, 0, 0], [1, 2, 3] * 2 + [4]])
+    missions = sayings[np.array([[1, 1, 1, 1, 1, 1], [1, 2, 2, 0, 1, 2], [0, 0, 0, 3, 3, 3]]).T]
+
+    def measure(params):
+        read = functools.partial(Language(12, 3, 3, jnp.float32).apply, {"params": params})
+        codes = (jax.vmap(read, 1, 1) if mapped else read)(missions)
+        return (codes * np.arange(54).reshape(6, 3, 3)).mean(), codes
+
+    gradient = jax.jit(jax.grad(measure, has_aux=True))
+    found = gradient(weights()["language"])
+    with jaxrl.tuning.plain():
+        chex.assert_trees_all_close(found, gradient(weights()["language"]), atol=1e-5)
+
+
+def test_padding_is_skipped_in_acting_too():
+    """Under `vmap` a `cond` on each environment's own length would become a select."""
+    read = functools.partial(
+        Language(12, 3, 3, jnp.float32).apply, {"params": weights()["language"]}
+    )
+    assert "cond[" in str(jax.make_jaxpr(jax.vmap(jax.vmap(read)))(np.ones((2, 3, 7), np.int32)))
+
+
+def test_the_oracle_gets_each_word_one_hot():
+    code = Language(4, 3, 3, jnp.float32, "one-hot").apply({}, np.int32([3, 1, 0]))
+    assert code.tolist() == [0, 0, 1, 1, 0, 0, 0, 0, 0]
+
+
+def test_with_no_reader_the_instruction_reaches_only_the_loss_of_word_prediction():
+    blind, window = AGENT.replace(reader="none", tasks=("language", "reward")), rows()
+    params = weights()
+    loss = jax.jit(lambda window: blind.loss(SPEC, None, params, Batch(window, window, window))[1])
+    obs = window.steps.obs | {"mission": window.steps.obs["mission"] + 1}
+    found, other = loss(window), loss(changed(window, obs=obs))
+    assert [name for name in found if found[name] != other[name]] == ["language_task_loss"]
+    assert traced_update(blind, SPEC)[0]["language"].keys() == {"embed"}
 
 
 def test_a_transposed_convolution_paints_its_kernel_at_each_stride():

@@ -13,7 +13,7 @@ from PIL import Image
 
 from jaxrl.cli import main
 from jaxrl.cli.eval_command import _with_interval
-from jaxrl.runs.logs import Logs
+from jaxrl.runs.store.logs import Logs
 from tests import tiny
 
 CARTPOLE = ["--env", "CartPole-v1"]
@@ -55,8 +55,10 @@ def test_list_and_help_show_what_there_is(jaxrl):
     assert all(
         word in text for word in ("--gae-lambda", "The discount.", "--frame-stack", "--sweep")
     )
+    assert "--privileged NAME,NAME" in text and "--hidden-sizes N,N" in text
 
 
+@pytest.mark.learning
 def test_ppo_solves_cartpole_with_its_preset(jaxrl, tmp_path):
     status, text = jaxrl("train", "ppo", *CARTPOLE)
     [folder] = (tmp_path / "runs").iterdir()
@@ -101,6 +103,10 @@ def test_ppo_solves_cartpole_with_its_preset(jaxrl, tmp_path):
                 ("--normalize-rewards-clip 3", "no effect without normalize_rewards"),
                 ("--env-option gravity=heavy", "must be a number"),
                 ("--coordinator 127.0.0.1:1 --out x", "together"),
+                ("--out caf\udce9", "is not valid text"),
+                (f"--out {'x' * 300}", "File name too long"),
+                ("--init-from missing", "There is no folder missing"),
+                ("--track tensorbored", "Unknown track"),
                 ("--out /dev/null/run", "Cannot write to /dev/null/run"),
             ]
         ),
@@ -124,16 +130,16 @@ def test_bad_input_exits_2_and_leaves_nothing(jaxrl, tmp_path, arguments, words)
     assert "Traceback" not in text
 
 
-def test_an_interrupted_run_prints_a_command_that_resumes(jaxrl, monkeypatch):
+def test_an_interrupted_run_prints_a_command_that_resumes(jaxrl, monkeypatch, tmp_path):
+    name = "-[my] $run\\x 実験"
     with monkeypatch.context() as patch:
         patch.setattr(Logs, "sync", lambda self: os.kill(os.getpid(), signal.SIGINT))
-        status, text = jaxrl(
-            "train", "ppo", "--env", tiny.ENV, *tiny.as_flags(), "--out", "[my] $run"
-        )
+        status, text = jaxrl("train", "ppo", "--env", tiny.ENV, *tiny.as_flags(), f"--out={name}")
     assert status == 130
     status, text = jaxrl(*shlex.split(text.splitlines()[-1])[1:])
     assert status == 0
-    assert "Saved in [my] $run" in text
+    assert f"Saved in ./{name}" in text
+    assert os.listdir(tmp_path) == [name]
 
 
 def test_an_agent_from_outside_is_swept_resumed_evaluated_and_exported(jaxrl, monkeypatch):

@@ -53,7 +53,7 @@ def test_kills_inside_and_between_saves_lose_nothing(tmp_path):
     jaxrl.runs.run("ppo", ENV, tmp_path / "calm", quiet=True, **tiny.SETTINGS)
     folder = tmp_path / "killed"
     command = ["train", "ppo", "--env", ENV, *tiny.as_flags(), "--out", folder]
-    for moment in ("checkpoints/wave-0/20*", "checkpoints/wave-0/30"):
+    for moment in ("checkpoints/group-0/20*", "checkpoints/group-0/30"):
         with started(command) as [process]:
             wait_for(folder, moment, process)
         command = ["resume", folder, "--env", ENV]
@@ -68,7 +68,7 @@ def test_two_processes_train_as_four_devices_and_end_together(tmp_path):
 
     def end_second_process(ending, *command):
         with pair(*command, "--env", ENV) as both:
-            wait_for(folder, "checkpoints/wave-0/*.partial", both[0])
+            wait_for(folder, "checkpoints/group-0/*.partial", both[0])
             ending(both[1])
             texts = [process.communicate(timeout=PATIENCE)[0] for process in both]
         return [process.returncode for process in both], texts

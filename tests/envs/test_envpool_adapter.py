@@ -4,6 +4,7 @@ import gc
 import sys
 import weakref
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,14 +12,15 @@ import pytest
 from PIL import Image
 
 import jaxrl
-from jaxrl.envs import envpool_adapter
-from jaxrl.envs.minigrid import VOCABULARY
 from jaxrl.envs.registry import aliases, names_code
+from jaxrl.envs.suites import envpool as envpool_adapter
+from jaxrl.envs.suites.minigrid import VOCABULARY
 from jaxrl.errors import BadInput
-from jaxrl.runs.config import resolve
-from jaxrl.runs.video import record
+from jaxrl.runs.config.layers import resolve
+from jaxrl.runs.output.video import record
 from jaxrl.spaces import Box, Discrete
 from jaxrl.training.checks import check
+from jaxrl.training.collectors import collector_for
 from jaxrl.training.rollout import tally
 
 envpool = pytest.importorskip("envpool")
@@ -60,6 +62,15 @@ def test_compiled_steps_equal_direct_ones(task, by_callback):
     assert np.flatnonzero(rows.last[:, 0]).tolist() == [4, 10]
     assert np.flatnonzero(rows.first[:, 0]).tolist() == [5, 11]
     assert not rows.terminated.any()
+
+
+@pytest.mark.parametrize("task", ["CartPole-v1", "Pong-v5", "MiniGrid-Empty-5x5-v0", "FetchReach"])
+@pytest.mark.parametrize("wrapping", [{}, {"reward_scale": 2.0, "frame_stack": 2}])
+def test_the_likeness_has_the_rows_of_a_running_pool(task, wrapping):
+    env = jaxrl.make_env(f"envpool:{task}", **wrapping)
+    real = jax.tree.map(lambda x: np.asarray(x)[0], env.reset(KEYS[:2], 0.0)[1])
+    like = jax.eval_shape(collector_for(env).likeness().reset, KEY, 0.0)[1]
+    chex.assert_trees_all_equal_shapes_and_dtypes(like, real)
 
 
 def test_neighbouring_seeds_share_no_stream_and_one_seed_repeats():

@@ -9,7 +9,7 @@ from gymnax.environments import spaces
 
 import jaxrl
 from jaxrl.errors import BadInput
-from jaxrl.training import batching
+from jaxrl.training.collectors import collector_for
 
 KEY = jax.random.key(0)
 
@@ -90,7 +90,8 @@ def test_a_wrappers_step_is_not_skipped_and_a_lost_final_observation_is_not_boot
 
 def test_a_typed_key_in_a_state_is_held_as_data_that_can_be_saved():
     env, keys = jaxrl.make_env(Clock), jax.random.split(KEY, 2)
-    state, _ = batching.step(env, batching.reset(env, keys, 0.0), jnp.zeros(2, int), keys, 0.0)
+    batch = collector_for(env)
+    state, _ = batch.step(batch.reset(keys, 0.0), jnp.zeros(2, int), keys, 0.0)
     saved = jax.tree.map(np.array, state)
     assert (
         saved.key.data[1].tolist() == jax.random.key_data(jax.random.fold_in(keys[1], 1)).tolist()

@@ -12,8 +12,8 @@ from PIL import Image
 import jaxrl
 from jaxrl.envs.registry import names_code
 from jaxrl.errors import BadInput
-from jaxrl.runs.config import resolve
-from jaxrl.runs.video import record
+from jaxrl.runs.config.layers import resolve
+from jaxrl.runs.output.video import record
 
 KEY = jax.random.key(0)
 KEYS = jax.random.split(KEY, 2)
@@ -193,6 +193,11 @@ def test_a_video_shows_every_row(tmp_path):
 def test_options_reach_the_constructor():
     env = jaxrl.make_env("gymnasium:FrozenLake-v1", map_name="8x8")
     assert env.spec.obs.n == 64
+
+
+def test_a_whole_default_takes_a_fraction():
+    env = jaxrl.make_env("gymnasium:MountainCar-v0", goal_velocity="0.05")
+    assert env.factory().unwrapped.goal_velocity == 0.05
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,9 @@ class DictActions(CartPole):
     def action_space(self, params=None):
         return theirs.Dict({"push": theirs.Discrete(2)})
 
+    def step_env(self, key, state, action, params):
+        return super().step_env(key, state, action["push"], params)
+
 
 def play(env, steps):
     def step(state, key):
@@ -98,7 +101,6 @@ def test_an_action_mask_comes_out_of_the_observation():
         ("tests.probes:Clok", {}, "Did you mean 'Clock'"),
         (lambda: 3, {}, "int is not an environment"),
         (lambda size: None, {}, "size"),
-        (DictActions, {}, "action space Dict"),
     ],
 )
 def test_bad_environments_are_named(source, options, words):
@@ -128,3 +130,10 @@ def test_pictures_follow_the_state(name):
     frames = [env.render(jax.tree.map(lambda x, i=i: x[i], states)) for i in range(12)]
     assert {(frame.dtype.name, frame.shape[2]) for frame in frames} == {("uint8", 3)}
     assert len({frame.tobytes() for frame in frames}) > 1
+
+
+def test_a_dict_of_actions_reaches_the_environment():
+    env, key = jaxrl.make_env(DictActions), jax.random.key(0)
+    state = env.reset(key, 0.0)[0]
+    left, right = (env.step(state, np.int32([push]), key, 0.0)[1].obs[1] for push in (0, 1))
+    assert left < 0 < right

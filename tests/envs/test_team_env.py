@@ -42,6 +42,7 @@ def test_rewards_and_flags_need_the_agent_axis(reward, done):
         TeamEnv().outcome(None, reward, 1, done)
 
 
+@pytest.mark.learning
 def test_the_documented_environment_is_solved_by_talking(tmp_path, monkeypatch):
     source = re.search(r"```python\n(# secrets_game.*?)```", PAGE.read_text(), re.DOTALL)[1]
     (tmp_path / "secrets_game.py").write_text(source)

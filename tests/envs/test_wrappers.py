@@ -1,9 +1,11 @@
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl import make_env
+from jaxrl import BadInput, make_env
 from jaxrl.spaces import Box, MultiDiscrete
 from tests.probes import Clock, Echo, Quiz
 
@@ -28,6 +30,29 @@ def test_rewards_are_transformed_for_learning_and_raw_for_reports():
     env = make_env(Echo, reward_transform=lambda r: r - 1, reward_scale=2, reward_clip=3)
     rows = play(env, [0, 2, 4])
     assert (rows.reward.tolist(), rows.score.tolist()) == ([-2, 2, 3], [0, 2, 4])
+
+
+@pytest.mark.parametrize(
+    ("transform", "message"),
+    [
+        (np.sign, "cannot trace reward_transform .*Use jax.numpy"),
+        (math.tanh, "cannot trace reward_transform"),
+        (lambda r: max(r, 0), "cannot trace reward_transform .*jnp.where"),
+        (lambda r: [0, 1][r.astype(int)], "cannot trace reward_transform"),
+        (lambda r: None, "must keep the reward's shape"),
+        (lambda r: jnp.stack([r, r]), "must keep the reward's shape"),
+        ("sign", "must be a function"),
+    ],
+)
+def test_a_transform_that_cannot_run_is_refused_when_it_is_given(transform, message):
+    with pytest.raises(BadInput, match=message):
+        make_env(Echo, reward_transform=transform)
+
+
+def test_a_transform_sees_one_reward_of_a_host_batch():
+    env = make_env("gymnasium:CartPole-v1", reward_transform=lambda r: 2 * r.sum())
+    state, _ = env.reset(jax.random.split(KEY, 3), 0.0)
+    assert env.step(state, np.zeros(3, np.int32), None, 0.0)[1].reward.tolist() == [2, 2, 2]
 
 
 def test_a_repeated_action_stops_at_the_episodes_end():
@@ -79,6 +104,16 @@ def test_frames_are_stacked_oldest_first():
     assert env.spec.obs == expected
     shapes = jax.tree.map(lambda x: x.shape[1:], play(env, [0]).obs)
     assert shapes == {name: space.shape for name, space in expected.items()}
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_images_with_their_channels_first_are_stacked_on_those(first):
+    env = make_env(Quiz, frame_stack=3, image_layout="channels-first")
+    assert env.spec.obs["image"] == Box((36, 12, 1), "uint8", channels_first=True)
+    assert play(env, [0]).obs["image"].shape == (1, 36, 12, 1)
+    space, stack = Box((2, 1, 1), channels_first=True), jax.numpy.arange(6).reshape(6, 1, 1)
+    pushed = env.push(space, stack, stack[:2] + 6, np.bool_(first))
+    assert pushed[:, 0, 0].tolist() == ([6, 7] * 3 if first else [2, 3, 4, 5, 6, 7])
 
 
 def test_actions_stick_with_their_probability_but_not_at_first():

@@ -5,11 +5,13 @@ import numpy as np
 import optax
 import pytest
 
+from jaxrl.errors import BadInput
 from jaxrl.learning.fit import Model, device_share, fit
 from jaxrl.learning.learner import Learner
 from jaxrl.learning.shuffle import permutations
 from jaxrl.learning.statistics import RunningMoments, explained_variance
 from jaxrl.losses.masking import masked_mean
+from jaxrl.settings import traced
 
 KEY = jax.random.key(0)
 SGD = optax.sgd(1.0)
@@ -213,3 +215,78 @@ def test_narrow_weights_keep_their_type_over_devices():
     weights = jax.pmap(step, "i")(jnp.ones(4))
     assert weights.dtype == jnp.bfloat16
     np.testing.assert_allclose(np.float32(weights), -2, rtol=0.05)
+
+
+def plain_loop(optimizer, loss=curved, steps=3):
+    def value_fn(params):
+        return loss(params, 0)[0]
+
+    @jax.jit
+    def step(params, state):
+        value, grad = jax.value_and_grad(value_fn)(params)
+        extra = {"value": value, "grad": grad, "value_fn": value_fn}
+        updates, state = optimizer.update(grad, state, params, **extra)
+        return optax.apply_updates(params, updates), state
+
+    params, state = PARAMS, optimizer.init(PARAMS)
+    for _ in range(steps):
+        params, state = step(params, state)
+    return params
+
+
+@pytest.mark.parametrize(
+    ("settings", "theirs"),
+    [
+        ({"optimizer": "adamw"}, optax.adamw(0.1, eps=1e-5, weight_decay=0.01)),
+        ({"weight_decay": 2.0}, optax.adamw(0.1, eps=1e-5, weight_decay=2.0)),
+        ({"optimizer": "radam"}, optax.radam(0.1, eps=1e-5)),
+        (
+            {"optimizer": "muon", "weight_decay": 0.5},
+            optax.contrib.muon(0.1, eps=1e-5, weight_decay=0.5, adam_weight_decay=0.5),
+        ),
+    ],
+)
+def test_named_optimisers_are_those_of_optax(settings, theirs):
+    ours = Learner(learning_rate=0.1, max_grad_norm=None, **settings).make_optimizer()
+    model, _ = fit(curved, Model.create(PARAMS, ours), ours, 0, axis_name=None, epochs=7)
+    chex.assert_trees_all_close(model.params, plain_loop(theirs, steps=7), atol=1e-4)
+
+
+def test_an_update_rule_gets_the_annealed_rate_and_the_clipped_gradient():
+    class Doubling(Learner):
+        def update_rule(self, learning_rate):
+            return optax.sgd(2 * learning_rate)
+
+    optimizer = Doubling(1.0, max_grad_norm=1, anneal_learning_rate=True).make_optimizer(0.75)
+    np.testing.assert_allclose(descend(jnp.array([3.0, 4.0]), optimizer)[0], [-0.3, -0.4])
+
+
+def test_a_subclass_keeps_its_own_meaning_of_weight_decay():
+    class Penalised(Learner):
+        weight_decay: float = traced(1.0, "The weight of a penalty in the loss.")
+
+    optimizer = Penalised(optimizer="sgd").make_optimizer()
+    assert optimizer.update(jnp.zeros(()), optimizer.init(jnp.ones(())), jnp.ones(()))[0] == 0
+
+
+def test_an_optimiser_that_searches_takes_the_same_steps_on_every_device():
+    def loss(params, scale):
+        return scale * curved(params, 0)[0], {}
+
+    def step(scale):
+        model = Model.create(PARAMS, searching)
+        return fit(loss, model, searching, scale, axis_name="i", epochs=3)[0].params
+
+    searching = optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(8))
+    found = jax.vmap(step, axis_name="i")(jnp.array([-1.0, 3.0]))
+    for device in range(2):
+        chex.assert_trees_all_close(
+            jax.tree.map(lambda x, i=device: x[i], found), plain_loop(searching), atol=1e-4
+        )
+
+
+def test_a_metric_that_is_no_mean_is_named():
+    with pytest.raises(BadInput, match=r"ratio has shape \(4,\)"):
+        fit(
+            lambda w, x: (w, {"ratio": x}), Model.create(0.0, SGD), SGD, jnp.ones(4), axis_name=None
+        )

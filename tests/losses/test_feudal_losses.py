@@ -94,7 +94,7 @@ def test_zero_vectors_and_an_empty_mask_give_zero_and_finite_gradients():
         (losses.goal_rewards, (STATES, STATES, GOALS[1:], DONE, DONE), 2, "states.*goals"),
         (losses.goal_rewards, (STATES, STATES, GOALS, DONE, DONE), 0, "horizon is 0"),
         (losses.state_changes, (STATES, STATES, DONE[:, :1]), 2, r"\(9, 4, 3\).*\(9, 1\)"),
-        (losses.state_changes, (STATES[0, 0], STATES[0, 0], True), 2, "time must be"),
+        (losses.state_changes, (STATES[0, 0], STATES[0, 0], True), 2, "time cannot be"),
         (losses.transition_policy_loss, (GOALS, STATES, ADVANTAGES[0]), None, "goals.*advantages"),
     ],
 )

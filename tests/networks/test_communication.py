@@ -6,7 +6,8 @@ import pytest
 
 import jaxrl
 from jaxrl import spaces
-from jaxrl.networks.communication import STATE_ARRAYS, Communication, Encoder, TeamCell
+from jaxrl.agents.ic3net.networks import STATE_ARRAYS, Encoder, TeamCell
+from jaxrl.networks.communication import Communication
 
 KEY = jax.random.key(0)
 HIDDEN, ENCODED, CELL = np.random.default_rng(0).normal(size=(3, 5, 4)).astype(np.float32)

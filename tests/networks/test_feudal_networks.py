@@ -3,7 +3,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl.networks.feudal import DilatedLSTM, Manager, Pairs, Worker
+from jaxrl.agents.feudal.networks import DilatedLSTM, Manager, Pairs, Worker
 from jaxrl.networks.memory import Core
 from jaxrl.spaces import Discrete, MultiDiscrete
 

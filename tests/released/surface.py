@@ -101,7 +101,7 @@ def flags(command):
 
 def listing():
     """From `jaxrl list`: the agents, the environments, and each "agent preset"."""
-    agents, envs, _, presets = re.split(r"\n\n+", output("list").strip())
+    agents, envs, *_, presets = re.split(r"\n\n+", output("list").strip())
     agents = re.findall(r"^(\w+) ", agents.split("\n", 1)[1], re.MULTILINE)
     envs = [name for name in re.split(r"[,\s]+", envs)[1:] if ":" not in name]
     rows = re.findall(r"^([\w-]+) +(\w+(?:, \w+)*)  ", presets.split("\n", 1)[1], re.MULTILINE)

@@ -41,6 +41,7 @@ def rows_of(folder):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.filterwarnings("error::UserWarning")  # no part may have to start again
 @pytest.mark.parametrize("which", ["latest", "best"])
 def test_it_loads_with_the_stored_weights(stored, which):
     expected = json.loads((stored / "expected.json").read_text())[which]

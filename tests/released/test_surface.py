@@ -2,14 +2,23 @@
 
 import importlib
 import json
+import pkgutil
 from pathlib import Path
 
 import pytest
 
+from jaxrl.settings import Settings
 from tests.released import surface
 
 RELEASED = json.loads(Path(__file__).with_name("surface.json").read_text())
 MODULES = sorted({path.partition(":")[0] for path in RELEASED["python"]})
+RELEASED_SETTINGS = [
+    path
+    for path in RELEASED["python"]
+    if "." not in path.partition(":")[2]
+    and isinstance(found := pkgutil.resolve_name(path), type)
+    and issubclass(found, Settings)
+]
 
 
 def parse(words):
@@ -47,7 +56,7 @@ def choices(text):
 def flag_holds(old, new):
     if old.startswith("{") and new.startswith("{"):
         return choices(old) <= choices(new) and old.partition("}")[2] == new.partition("}")[2]
-    return old == new
+    return old == new.replace("NAME,NAME", "N,N")  # a placeholder in the help
 
 
 @pytest.mark.parametrize("module", MODULES)
@@ -105,3 +114,9 @@ def test_environments_keep_their_options():
 )
 def test_only_harmless_additions_pass(new, compatible):
     assert (not breaks(["a", "b=1", "*", "c=2"], new.split())) == compatible
+
+
+@pytest.mark.parametrize("path", RELEASED_SETTINGS)
+def test_new_settings_are_keyword_only(path):
+    """A subclass's own settings follow these, so even an appended one would shift them."""
+    assert parse(surface.describe(path))[0] == parse(RELEASED["python"][path])[0]

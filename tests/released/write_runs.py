@@ -1,6 +1,6 @@
 """Writes the archives in runs/. They stand for what users hold, so never write one again.
 
-With the release on PYTHONPATH, and from outside any checkout: python write_runs.py [NAME...]
+With that release on PYTHONPATH, and from outside any checkout: python write_runs.py [NAME...]
 
 An archive holds the run folder as run/, and what the release made of it: expected.json has digests
 of each run's weights, and policy.npz the last run's greedy actions on some observations.
@@ -103,6 +103,19 @@ RUNS = {
         "mixing_size": 8,
         "core_sizes": [8],
         "head_size": 16,
+    },
+    # All above have format 1.
+    "ppo-format-2": {
+        "env": "Pendulum-v1",
+        "env_options": {"max_steps_in_episode": 5},
+        "hidden_sizes": [4],
+        "memory": "gru",
+        "memory_size": 2,
+        "epochs": 1,
+        "minibatches": 2,
+        "normalize_observations": True,
+        "normalize_rewards": True,
+        "seeds": 2,
     },
 }
 

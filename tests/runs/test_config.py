@@ -1,11 +1,15 @@
+import json
 import sys
+import tomllib
 
 import pytest
 
 from jaxrl.agents import AGENTS, PPO, NormalizeRewards
 from jaxrl.presets import all_presets
-from jaxrl.runs.config import read_config, resolve
-from jaxrl.settings import static
+from jaxrl.runs.config.layers import known_settings, read_config, resolve
+from jaxrl.runs.config.run_settings import LATER
+from jaxrl.settings import inherited, static, traced
+from tests.tiny import ROOT
 
 CLEAN = 'agent = "ppo"\nenv = "CartPole-v1"\nsteps = 1000000\nlearning_rate = 0.002\n'
 
@@ -39,7 +43,7 @@ def test_a_file_as_people_save_it_reads_the_same(tmp_path, text):
         (CLEAN + "gamma = [1]", "must be a number"),
         (CLEAN + "sweep = 3", "must be a table"),
         (CLEAN + "[sweep]\ngamma = 0.9", "list of values"),
-        (CLEAN + "format = 2", "Upgrade jaxrl"),
+        (CLEAN + "format = 3", "Upgrade jaxrl"),
         (CLEAN.encode("utf-16"), "Save it as UTF-8"),
         (CLEAN + "#" * 10**6, "limit of 1 MB"),
         ("", "No environment"),
@@ -97,3 +101,86 @@ def test_every_preset_names_real_settings():
         for agent in preset.agents:
             config = resolve(agent, "CartPole-v1", file=preset.settings, tuned=False)
             assert type(config.prototype) is AGENTS[agent]
+
+
+class Mine(PPO):
+    pass
+
+
+class Patient(Mine):
+    epochs: int = inherited(PPO, "epochs", 3)
+
+
+@pytest.mark.parametrize("agent", [Mine, f"{__name__}:Mine"])
+@pytest.mark.parametrize("preset", [None, "one-step"])
+def test_a_subclass_takes_its_parents_presets(agent, preset):
+    mine, ppo = (resolve(each, "CartPole-v1", preset=preset).values for each in (agent, "ppo"))
+    assert mine == ppo != resolve("ppo", "CartPole-v1", tuned=False).values
+
+
+def test_a_setting_that_a_subclass_redeclares_wins_over_the_tuned_preset():
+    ppo = resolve("ppo", "CartPole-v1").values
+    assert resolve(Patient, "CartPole-v1").values == ppo | {"epochs": 3} != ppo
+    assert resolve(Patient, "CartPole-v1", preset="one-step").values["epochs"] == 80
+
+
+def stored(env, **flags):
+    config = resolve("ppo", env, flags=flags)
+    table = tomllib.loads(config.with_env_defaults(config.make_env({})).to_toml())
+    return {name: value for name, value in table.items() if name != "format"}
+
+
+@pytest.mark.parametrize(
+    ("env", "some"),
+    [
+        ("CartPole-v1", {"gravity": 9.8, "max_steps_in_episode": 500}),
+        ("Catch-bsuite", {"rows": 10}),
+        ("TrafficJunction-easy", {"cars": 5}),
+        ("gymnasium:Pendulum-v1", {"g": 10.0, "max_episode_steps": 200}),
+        ("envpool:CartPole-v1", {"max_episode_steps": 500}),
+        ("tests.probes:Clock", {"limit": 3, "reward": 1.0}),
+    ],
+)
+def test_a_stored_config_holds_the_environments_defaults(env, some, capsys):
+    if env.startswith("envpool"):
+        pytest.importorskip("envpool")
+    table = stored(env)
+    assert some.items() <= table["env_defaults"].items()
+    assert resolve("ppo", env, file=table).env_options == table["env_options"]
+    assert capsys.readouterr().err == ""
+
+
+def test_a_default_that_has_changed_since_is_kept_but_only_for_that_environment(capsys):
+    table = stored("CartPole-v1", env_options={"max_steps_in_episode": 7})
+    assert "max_steps_in_episode" not in table["env_defaults"]
+    table["env_defaults"] |= {"gravity": 5.0, "tau": "0.02", "gone": 1}
+    heavy = resolve(None, None, file=table, flags={"env_options": {"masscart": 2.0}})
+    params = heavy.make_env({}).params
+    assert (params.gravity, params.total_mass) == (5.0, 2.1)
+    gone, changed = capsys.readouterr().err.splitlines()
+    assert "has no option gone" in gone
+    assert "default of gravity in CartPole-v1 is 9.8" in changed
+    assert resolve(None, "Acrobot-v1", file=table).env_options == {"max_steps_in_episode": 7}
+
+
+@pytest.mark.parametrize("name", LATER)
+def test_an_agent_keeps_a_setting_whose_name_runs_took_later(name):
+    own = {"__annotations__": {name: float}, name: traced(0.5, "The agent's own.")}
+    config = resolve(type("Mine", (PPO,), own), "CartPole-v1", flags={name: 0.25, "devices": 1})
+    config = config.updated(tuning="plain", auto_devices=True)
+    assert getattr(config.make_agent({}), name) == 0.25
+    assert (config.run.tuning, config.run.auto_devices, config.run.track) == ("plain", True, None)
+    assert f"\nrun_{name} = " in config.to_toml()
+
+
+def test_every_new_run_setting_gives_way_to_an_agents_own():
+    released = json.loads((ROOT / "tests/released/surface.json").read_text())["commands"]
+    flags = {flag.removeprefix("--").replace("-", "_") for flag in released["train ppo"]}
+    groups = known_settings(PPO)
+    assert {name for x in groups if x != "agent" for name in groups[x]} - flags == set(LATER)
+
+
+@pytest.mark.parametrize("options", [{"randomize.g": [1, 2]}, {"randomize": {"g": [1, 2]}}])
+def test_a_recorded_default_gives_way_to_a_range(options):
+    file = {"env": "Pendulum-v1", "env_options": options, "env_defaults": {"g": 3.0}}
+    assert resolve("ppo", None, file=file).env_options == options

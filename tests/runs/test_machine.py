@@ -11,10 +11,11 @@ import jaxrl
 from jaxrl import runs
 from jaxrl.agents import PPO
 from jaxrl.cli import main
-from jaxrl.runs import contest, machine
-from jaxrl.runs.config import resolve
-from jaxrl.runs.folder import Folder
-from jaxrl.runs.plan import list_runs
+from jaxrl.runs.config import machine
+from jaxrl.runs.config.layers import resolve
+from jaxrl.runs.config.plan import list_runs
+from jaxrl.runs.execute import contest
+from jaxrl.runs.store.folder import Folder
 from jaxrl.training import program
 from jaxrl.training.program import Program
 from jaxrl.tuning import choice, devices
@@ -132,7 +133,7 @@ def test_the_state_leaves_the_device_only_for_checkpoints_or_for_lack_of_room(
     monkeypatch.setattr(program, "_ROOMY", 0)
     train(tmp_path / "crowded", **settings)
     assert outcome(tmp_path / "crowded") == outcome(tmp_path / "roomy")
-    _, rows = runs.logs.read_metrics(tmp_path / "roomy" / "metrics.csv")
+    rows = tiny.rows(tmp_path / "roomy")
     for run in range(3):
         own = [row for row in reversed(rows) if row["run"] == str(run) and int(row["episodes"])]
         top = max(own, key=lambda row: float(row["episode_return"]))
@@ -176,11 +177,12 @@ def test_tuning_drops_what_disagrees_and_train_uses_the_winner(tmp_path, monkeyp
     assert Folder(tmp_path / "run").read_table()["precision"] == "bfloat16"
 
 
-def test_a_wave_is_split_only_if_it_would_have_been_before_the_choice_was_recorded():
+def test_a_group_is_split_only_if_it_would_have_been_before_the_choice_was_recorded():
     config = resolve("ppo", "CartPole-v1", flags={"seeds": 3, "steps": 1e4}, tuned=False)
-    waves = [list_runs(config)[:2], list_runs(config)[2:]]
-    recorded = machine.with_choices_recorded(config, waves)
-    assert [machine.devices_for(recorded, wave) for wave in waves] == [2, 1]
+    groups = [list_runs(config)[:2], list_runs(config)[2:]]
+    assert [machine.devices_for(config, group) for group in groups] == [2, 1]
+    recorded = machine.with_choices_recorded(config, [2, 1])
+    assert [machine.devices_for(recorded, group) for group in groups] == [2, 1]
 
 
 def test_a_run_with_no_choice_on_record_is_resumed_unsplit():

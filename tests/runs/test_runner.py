@@ -1,5 +1,3 @@
-import contextlib
-import csv
 import errno
 import os
 import shutil
@@ -8,31 +6,19 @@ import signal
 import chex
 import jax
 import numpy as np
-import optax
 import pytest
 from PIL import Image
 
 import jaxrl
 from jaxrl import runs
 from jaxrl.agents import PPO, IC3Net
-from jaxrl.runs import plan
-from jaxrl.runs.checkpoints import Saved
-from jaxrl.runs.folder import Folder
-from jaxrl.runs.wave import Wave
+from jaxrl.runs.config import plan
+from jaxrl.runs.execute.group import Group
+from jaxrl.runs.store.folder import Folder
 from jaxrl.training.trainer import initial_state
-from jaxrl.tuning.weights import Elementwise
 from tests import tiny
 from tests.probes import Lottery
-from tests.tiny import ENV, SETTINGS, outcome
-
-
-def train(folder, **changes):
-    return runs.run("ppo", changes.pop("env", ENV), folder, quiet=True, **SETTINGS | changes)
-
-
-def rows(folder):
-    with open(folder / "metrics.csv") as file:
-        return list(csv.DictReader(file))
+from tests.tiny import ENV, outcome, rows, train
 
 
 def events(folder, tag):
@@ -45,24 +31,12 @@ def stop_at(update, number=signal.SIGTERM):
     return lambda row: row["update"] == update and os.kill(os.getpid(), number)
 
 
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs") / "finished"
-    train(folder)
-    return folder
-
-
-@pytest.fixture
-def copy(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "copy")
-
-
 def test_the_folder_holds_what_the_format_says(finished):
     summary, table = tiny.summary(finished), rows(finished)
     assert {"versions", "device", "compile_seconds", "train_seconds"} < set(summary)
     [run] = summary["runs"]
     assert (summary["format"], run["seed"], run["overrides"], run["status"]) == (
-        1,
+        2,
         0,
         {},
         "finished",
@@ -71,7 +45,7 @@ def test_the_folder_holds_what_the_format_says(finished):
     assert list(table[0])[:4] == ["run", "env_steps", "episode_return", "episode_length"]
     assert [int(row["update"]) for row in table] == [*range(3, 40, 3), 40]
     assert int(table[-1]["env_steps"]) == run["env_steps"] < 960
-    assert sorted(os.listdir(finished / "checkpoints" / "wave-0")) == ["30", "40"]
+    assert sorted(os.listdir(finished / "checkpoints" / "group-0")) == ["30", "40"]
     assert Image.open(finished / "curve.png").width > 500
 
 
@@ -121,28 +95,10 @@ def test_a_signal_saves_and_resuming_is_exact(finished, tmp_path):
     assert outcome(tmp_path) == outcome(finished)
 
 
-@pytest.mark.parametrize("damage", ["flip", "truncate", "remove"])
-def test_a_damaged_checkpoint_falls_back_and_says_so(finished, copy, damage, capsys):
-    files = list(copy.glob("checkpoints/wave-0/40/arrays/latest.key/0*"))
-    for file in files:
-        data = file.read_bytes()
-        file.write_bytes(data[::-1] if damage == "flip" else data[:10])
-        if damage == "remove":
-            file.unlink()
-    with open(copy / "metrics.csv", "a") as file:
-        file.write("0,99")
+def test_tensorboard_has_each_row_once_after_falling_back(finished, copy):
+    shutil.rmtree(copy / "checkpoints" / "group-0" / "40")
     runs.resume(copy, env=ENV, quiet=True)
-    assert "40 is damaged. Falling back" in capsys.readouterr().err
-    assert outcome(copy) == outcome(finished)
-    assert len(events(copy, "entropy")) == len(rows(copy))
-
-
-def test_with_no_whole_checkpoint_nothing_is_overwritten(finished, copy):
-    for file in (copy / "checkpoints").rglob("record.json"):
-        file.write_bytes(b"")
-    with pytest.raises(ValueError, match="damaged, and there is no earlier one"):
-        runs.resume(copy, env=ENV)
-    assert (rows(copy), tiny.summary(copy)) == (rows(finished), tiny.summary(finished))
+    assert len(events(copy, "entropy")) == len(rows(copy)) == len(rows(finished))
 
 
 def test_more_steps_extend_a_finished_run(finished, copy):
@@ -155,22 +111,6 @@ def test_more_steps_extend_a_finished_run(finished, copy):
     assert Folder(copy).read_table()["steps"] == 1200
 
 
-def test_a_full_disk_is_named_and_the_run_resumes(finished, tmp_path, monkeypatch):
-    def full(*_, **__):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    def fill_up(row):
-        if row["update"] == 15:
-            monkeypatch.setattr("orbax.checkpoint.PyTreeCheckpointHandler.save", full)
-
-    with pytest.raises(OSError, match=r"Cannot save a checkpoint .* No space left"):
-        train(tmp_path, callback=fill_up)
-    monkeypatch.undo()
-    assert jaxrl.load(tmp_path, env=ENV)[1].updates == 10
-    runs.resume(tmp_path, env=ENV, quiet=True)
-    assert outcome(tmp_path) == outcome(finished)
-
-
 def test_a_used_or_live_folder_is_refused(copy):
     with pytest.raises(ValueError, match="holds a run already"):
         train(copy)
@@ -181,7 +121,7 @@ def test_a_used_or_live_folder_is_refused(copy):
 def test_edited_settings_that_do_not_fit_the_checkpoint_are_named(copy):
     config = copy / "config.toml"
     config.write_text(config.read_text().replace("memory_size = 3", "memory_size = 5"))
-    with pytest.raises(ValueError, match=r"settings need latest.agent.* but the checkpoint has"):
+    with pytest.raises(ValueError, match=r"settings need agent/model/.* but the checkpoint has"):
         jaxrl.load(copy, env=ENV)
 
 
@@ -189,7 +129,7 @@ def test_a_signal_ends_the_final_evaluation_and_resume_repeats_it(
     finished, tmp_path, monkeypatch, capsys
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(Wave, "evaluate", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr(Group, "evaluate", lambda *_: signal.raise_signal(signal.SIGTERM))
         assert train(tmp_path)["runs"][0]["status"] == "interrupted"
     assert runs.resume(tmp_path, env=ENV)["runs"] == tiny.summary(finished)["runs"]
     assert "has had all its steps" in capsys.readouterr().out
@@ -235,7 +175,7 @@ def test_each_run_of_a_sweep_matches_that_run_alone(finished, tmp_path):
     sweep = {"epochs": [2, 1], "learning-rate": [1e-2, 3e-4]}
     train(tmp_path, seeds=2, sweep=sweep, callback=stop_at(6), devices=3)
     summary = runs.resume(tmp_path, env=ENV, quiet=True)
-    assert Folder(tmp_path).read_waves(8) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert Folder(tmp_path).read_groups(8, pytest.fail) == [[0, 1, 2, 3], [4, 5, 6, 7]]
     assert {run["status"] for run in summary["runs"]} == {"finished"}
     assert summary["runs"][6]["overrides"] == {"epochs": 1, "learning_rate": 3e-4}
     agent, state = jaxrl.load(tmp_path, run=6, env=ENV)
@@ -243,27 +183,14 @@ def test_each_run_of_a_sweep_matches_that_run_alone(finished, tmp_path):
     assert agent == alone[0]
     chex.assert_trees_all_close(state, alone[1], atol=1e-5)
     assert len(rows(tmp_path)) == 8 * len(rows(finished))
-    groups = runs.plotting._curves(Folder(tmp_path), "entropy")
-    assert [len(curves) for curves in groups.values()] == [2] * 4
-    assert list(groups)[1] == "epochs=2, learning_rate=0.0003"
 
 
-@pytest.mark.parametrize(
-    ("ends", "last"), [((50, 51, 90), 52), ((20, 90, 90), 90), ((20, 90), 90), ((90,), 90)]
-)
-def test_a_learning_curve_ends_with_most_of_its_seeds(ends, last):
-    curves = [np.stack([np.arange(end + 1.0), np.full(end + 1, end)], 1) for end in ends]
-    steps, _, middle, _ = runs.plotting._quartiles(curves)
-    assert steps[-1] == last
-    assert middle[0] == np.median(ends)
-
-
-def test_runs_that_do_not_fit_together_go_in_waves(finished, monkeypatch):
+def test_runs_that_do_not_fit_together_go_in_groups(finished, monkeypatch):
     config = Folder(finished).read_config(env=ENV).updated(seeds=5)
     five = plan.list_runs(config)
     each = plan.stage_programs(five, 960, None)[0][1].footprint()
     monkeypatch.setattr(plan, "device_memory", lambda: 5 * each)
-    assert plan.make_waves(config, five) == [[0, 1], [2, 3], [4]]
+    assert [group.numbers for group in plan.make_groups(config, five)] == [[0, 1], [2, 3], [4]]
 
 
 def test_a_checkpoint_from_four_devices_resumes_on_two_and_on_one(tmp_path):
@@ -321,15 +248,15 @@ def test_a_read_error_deletes_nothing(copy, monkeypatch):
     def failing(_):
         raise OSError(errno.EIO, "Input/output error")
 
-    monkeypatch.setattr("jaxrl.runs.checkpoints._checksum", failing)
+    monkeypatch.setattr("jaxrl.runs.store.checkpoints._checksum", failing)
     with pytest.raises(OSError, match="Input/output"):
         runs.resume(copy, env=ENV)
-    assert (copy / "checkpoints" / "wave-0" / "40").exists()
+    assert (copy / "checkpoints" / "group-0" / "40").exists()
 
 
-def test_a_failed_resume_keeps_the_results_of_later_waves(tmp_path):
+def test_a_failed_resume_keeps_the_results_of_later_groups(tmp_path):
     before = train(tmp_path, seeds=2, wave_size=1)["runs"]
-    for file in tmp_path.glob("checkpoints/wave-1/*/checksum"):
+    for file in tmp_path.glob("checkpoints/group-1/*/checksum"):
         file.unlink()
     with pytest.raises(ValueError, match="damaged"):
         runs.resume(tmp_path, env=ENV)
@@ -348,34 +275,3 @@ def test_an_environment_may_keep_a_key_in_its_state(tmp_path):
 
     assert train(tmp_path, env=Keeper(), steps=48, memory="none")["runs"][0]["status"] == "finished"
     assert jaxrl.load(tmp_path, env=Keeper())[1].updates == 2
-
-
-@pytest.mark.parametrize("name", ["adam", "muon"])
-def test_a_users_optimiser_that_was_stored_flat_still_loads(tmp_path, name):
-    """`Elementwise` stores any optimiser's state as jaxrl 0.1 did."""
-    optimizer = {"adam": optax.adam, "muon": optax.contrib.muon}[name](1e-2)
-
-    class Then(PPO):
-        def make_optimizer(self, *_):
-            return Elementwise(*optimizer)
-
-    class Now(PPO):
-        def make_optimizer(self, *_):
-            return optimizer
-
-    shape = {"num_envs": 2, "rollout_length": 4, "hidden_sizes": (3,), "minibatches": 1}
-    runs.run(Then(**shape), Lottery(), tmp_path, steps=16, quiet=True, eval_episodes=2)
-    then = jaxrl.load(tmp_path, env=Lottery(), agent=Then)[1].agent.shared["model"]
-    with pytest.warns(match="starts again") if name == "muon" else contextlib.nullcontext():
-        now = jaxrl.load(tmp_path, env=Lottery(), agent=Now)[1].agent.shared["model"]
-    chex.assert_trees_all_equal(now.params, then.params)
-    chex.assert_trees_all_equal_shapes(now.optimizer_state, optimizer.init(now.params))
-    if name == "adam":
-        moments = jax.flatten_util.ravel_pytree(now.optimizer_state[0].nu)[0]
-        np.testing.assert_array_equal(moments, then.optimizer_state[0].nu)
-
-
-def test_the_flat_moments_of_a_lone_array_get_its_shape_back():
-    saved = Saved({"latest.optimizer_state.mu": np.arange(6.0)[None]}, {})
-    tree = saved.tree("latest", {"optimizer_state": {"mu": np.zeros((2, 3))}}, 1)
-    assert tree["optimizer_state"]["mu"].tolist() == [[[0, 1, 2], [3, 4, 5]]]

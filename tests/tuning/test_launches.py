@@ -4,9 +4,9 @@ import jax
 import pytest
 
 import jaxrl
-from jaxrl.runs.benchmark import Trials
-from jaxrl.runs.config import resolve
-from jaxrl.runs.plan import list_runs
+from jaxrl.runs.config.layers import resolve
+from jaxrl.runs.config.plan import list_runs
+from jaxrl.runs.execute.benchmark import Trials
 from jaxrl.tuning.launches import program_bytes, read_counts
 
 LISTING = """

@@ -1,0 +1,48 @@
+"""The scores of IMPALA, PQN and SAC, on their presets.
+
+    python experiments/baselines.py [--methods pqn] [--envs Acrobot-v1]
+
+Only the seeds that experiments/results/baselines.csv lacks are trained.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from tables import Row
+from trials import Trials
+
+METHODS = {
+    "impala": {"agent": "impala"},
+    "impala-overlap": {"agent": "impala", "overlap": True},
+    "pqn": {"agent": "pqn"},
+    "sac": {"agent": "sac"},
+}
+SEEDS = {
+    **{(x, env): 5 for x in list(METHODS)[:2] for env in ("CartPole-v1", "Breakout-MinAtar")},
+    ("pqn", "CartPole-v1"): 5,
+    ("pqn", "Acrobot-v1"): 5,
+    ("pqn", "Asterix-MinAtar"): 3,
+    ("pqn", "SpaceInvaders-MinAtar"): 3,
+    ("pqn", "Breakout-MinAtar"): 3,
+    ("sac", "Pendulum-v1"): 5,
+    ("sac", "envpool:HalfCheetah-v4"): 1,
+}
+
+
+def greedy(folder: Path) -> Row:
+    [run] = json.loads((folder / "summary.json").read_text())["runs"]
+    return {"greedy": run["eval_greedy"]["return"]}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
+    parser.add_argument("--envs", nargs="+", choices=sorted({env for _, env in SEEDS}))
+    parser.add_argument("--runs", type=Path, default=Path("runs/baselines"))
+    options = parser.parse_args()
+    trials = Trials("baselines", options.runs, metrics=())
+    for (method, env), seeds in SEEDS.items():
+        if method in options.methods and env in (options.envs or [env]):
+            trials.fill(env, method, seeds, extra=greedy, devices=1, **METHODS[method])
+            trials.report(env, [method], "return", "greedy", "cpu_seconds")

@@ -1,0 +1,166 @@
+"""Curiosity by self-supervised prediction (Pathak et al. 2017, arXiv:1705.05363)."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl import losses, spaces
+from jaxrl.agents.curiosity.networks import CuriosityNetwork, Encoder, EncoderKind, Predictions
+from jaxrl.errors import BadInput
+from jaxrl.learning.fit import Model, check_divides, device_share, fit
+from jaxrl.learning.learner import Learner, OptimizerName
+from jaxrl.learning.statistics import RunningMoments
+from jaxrl.learning.wrapper import AgentWrapper
+from jaxrl.losses.masking import masked_mean
+from jaxrl.networks.layers import Activation
+from jaxrl.settings import static, traced
+from jaxrl.types import AgentState, Metrics, PyTree, Spec, Trajectory
+
+# The wrapped agent gets each key as it came, so that it runs as it would alone.
+_OWN_STREAM = 1705_05363
+
+
+class Transitions(NamedTuple):
+    """(o, a, o'), on any leading axes."""
+
+    obs: PyTree
+    action: Array
+    next_obs: PyTree
+    valid: Array
+
+
+class Curious(AgentWrapper):
+    """Add a bonus for transitions that the Intrinsic Curiosity Module fails to predict.
+
+    The module shares neither weights nor optimiser with the agent, and takes no part in acting.
+    Its weights are `state.shared["own"]["model"].params`.
+    """
+
+    bonus_weight: float = traced(0.01, "Eta, the weight of the prediction error.", low=0)
+    reward_weight: float = traced(
+        1.0, "The weight of the environment's reward; 0 is pure curiosity.", low=0
+    )
+    normalize_bonus: bool = static(False, "Divide the prediction error by its running deviation.")
+    clip: float | None = traced(None, "Limit on the sum of reward and bonus, or none.", above=0)
+    forward_weight: float = traced(
+        0.2, "Beta, the forward model's share of the module's loss.", low=0, high=1
+    )
+    detach_features: bool = static(False, "Train the encoder by the inverse model alone.")
+    encoder: EncoderKind = static(
+        "auto", "The features: auto convolves large images; identity is the observation."
+    )
+    encoder_sizes: tuple[int, ...] = static(
+        (64, 32), "The widths of the encoder's dense layers.", low=1
+    )
+    hidden_size: int = static(256, "The width of the inverse and the forward model.", low=1)
+    activation: Activation = static("relu", "The nonlinearity of those two models.")
+    module_learning_rate: float | None = traced(
+        None, "The module's step size; none uses learning_rate.", low=0
+    )
+    optimizer: OptimizerName = static("adam", "The module's optimiser.")
+    max_grad_norm: float | None = traced(
+        40.0, "Limit on the norm of the module's gradient, or none.", above=0
+    )
+    epochs: int = static(4, "The module's passes over each batch.", low=1)
+    minibatches: int = static(4, "The module's optimiser steps in each pass.", low=1)
+
+    def check(self, spec: Spec, devices: int = 1) -> None:
+        if spec.agents is not None:
+            raise BadInput(
+                f"Curiosity is for one agent, but this environment has {spec.agents}. Turn it off."
+            )
+        super().check(spec, devices)
+        length, count = self.batch_shape(spec)
+        each = " on each device" if devices > 1 else ""
+        rows = length * count // devices
+        check_divides(rows, f"rows{each}", self.minibatches, "curiosity_minibatches")
+
+    def network(self, spec: Spec) -> CuriosityNetwork:
+        encoder = Encoder(spec.obs, self.encoder, self.encoder_sizes)
+        return CuriosityNetwork(
+            encoder, spec.action, self.hidden_size, self.activation, self.detach_features
+        )
+
+    def module_optimizer(self) -> optax.GradientTransformation:
+        rate = self.module_learning_rate
+        return Learner(
+            learning_rate=self.learning_rate if rate is None else rate,
+            optimizer=self.optimizer,
+            max_grad_norm=self.max_grad_norm,
+        ).make_optimizer()
+
+    def init(self, spec: Spec, key: Array) -> AgentState:
+        inputs = spaces.zeros((spec.obs, spec.action, spec.obs), 1)
+        params = self.network(spec).init(jax.random.fold_in(key, _OWN_STREAM), *inputs)["params"]
+        model = Model.create(params, self.module_optimizer())
+        own = {"model": model, "errors": RunningMoments.create()}
+        last_bonus = jnp.zeros(self.batch_shape(spec)[1], jnp.float32)
+        return self.outer(spec, self.agent.init(spec, key), own, last_bonus)
+
+    def learn(
+        self,
+        state: AgentState,
+        trajectory: Trajectory,
+        key: Array,
+        progress: ArrayLike,
+        axis_name: str | None,
+    ) -> tuple[AgentState, Metrics]:
+        steps, valid = trajectory.steps, trajectory.valid
+        batch = Transitions(trajectory.before.obs, trajectory.action, trajectory.after.obs, valid)
+        bonus, errors = self.bonus(state, batch, axis_name)
+
+        # The first row is the previous window's last, and an agent with a replay may keep either.
+        paid = jnp.concatenate([state.per_env["own"][None], bonus])
+        reward = self.reward_weight * steps.reward + paid
+        if self.clip is not None:
+            reward = jnp.clip(reward, -self.clip, self.clip)
+        rewarded = trajectory.replace(steps=steps.replace(reward=reward))
+        inner, metrics = self.learn_inner(state, rewarded, key, progress, axis_name)
+
+        model, own_metrics = fit(
+            functools.partial(self.loss, state.spec, axis_name),
+            state.shared["own"]["model"],
+            self.module_optimizer(),
+            jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch),
+            key=jax.random.fold_in(key, _OWN_STREAM),
+            epochs=self.epochs,
+            minibatches=self.minibatches,
+            axis_name=axis_name,
+        )
+        own_metrics["bonus"] = masked_mean(bonus, valid, axis_name)
+        metrics |= {f"curiosity_{name}": value for name, value in own_metrics.items()}
+        return self.outer(state.spec, inner, {"model": model, "errors": errors}, bonus[-1]), metrics
+
+    def predict(self, spec: Spec, params: PyTree, batch: Transitions) -> Predictions:
+        outputs: Any = self.network(spec).apply(
+            {"params": params}, batch.obs, batch.action, batch.next_obs
+        )
+        return outputs
+
+    def bonus(
+        self, state: AgentState, batch: Transitions, axis_name: str | None
+    ) -> tuple[Array, RunningMoments]:
+        """r_i = eta * L_F for each transition, before the module has learned from it."""
+        own = state.shared["own"]
+        _, predicted, next_features = self.predict(state.spec, own["model"].params, batch)
+        errors = losses.curiosity_bonus(predicted, next_features, eta=1.0, mask=batch.valid)
+        if not self.normalize_bonus:
+            return self.bonus_weight * errors, own["errors"]
+        moments = own["errors"].update(errors, batch.valid, axis_name)
+        return self.bonus_weight * errors / moments.std, moments
+
+    def loss(
+        self, spec: Spec, axis_name: str | None, params: PyTree, batch: Transitions
+    ) -> tuple[Array, Metrics]:
+        """L = (1 - beta) * L_I + beta * L_F."""
+        log_probs, predicted, next_features = self.predict(spec, params, batch)
+        inverse = losses.inverse_model_loss(log_probs, mask=batch.valid)
+        forward = losses.forward_model_loss(predicted, next_features, mask=batch.valid)
+        loss = (1 - self.forward_weight) * inverse + self.forward_weight * forward
+        share = device_share(batch.valid, axis_name)
+        return share * loss, {"inverse_loss": share * inverse, "forward_loss": share * forward}

@@ -1,0 +1,317 @@
+"""FeUdal Networks (Vezhnevets et al. 2017, arXiv:1703.01161).
+
+In shapes, c is the horizon, r the dilation and d the size of a goal.
+"""
+
+import dataclasses
+import functools
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+from jax.typing import ArrayLike
+
+from jaxrl import losses, spaces
+from jaxrl.agents.feudal.networks import FeudalNetwork, Manager, Pairs, Percept, Plan, Worker, pool
+from jaxrl.errors import BadInput
+from jaxrl.learning.fit import Model, device_share, fit
+from jaxrl.learning.learner import Learner, annealed
+from jaxrl.learning.windows import acted_on, device_shares, window_gae
+from jaxrl.losses.feudal import cosine, unit
+from jaxrl.losses.masking import masked_mean
+from jaxrl.networks.heads import policy_noise
+from jaxrl.networks.memory import empty_memory
+from jaxrl.networks.torsos import Torso, TorsoKind, check_torso
+from jaxrl.settings import inherited, static, traced
+from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
+
+
+class Decision(NamedTuple):
+    """What `act` records of one row."""
+
+    pairs: Pairs
+    goal: Array  # [d]; the one that the worker was given
+    explored: Array  # it was a random draw
+
+
+class Memory(NamedTuple):
+    """The rows of earlier episodes stay in `past`, but `Pairs.seen` hides them."""
+
+    past: Decision  # [max(c, r)], oldest first
+    worker: PyTree
+
+
+class Rows(NamedTuple):
+    """Consecutive rows, as the manager learns from them."""
+
+    obs: PyTree
+    first: Array
+    last: Array
+    reward: Array  # for the action taken on each row
+    terminated: Array  # by that action
+
+
+class Kept(NamedTuple):
+    """A window's last c rows, whose goals cannot be judged until the next window is played."""
+
+    rows: Rows
+    past: Pairs  # the manager's memory before them
+
+
+class Feudal(Learner):
+    """FeUdal Networks: a manager sets directions in a latent space, and a worker follows them."""
+
+    learning_rate: float = inherited(Learner, "learning_rate", 1e-3)
+    rollout_length: int = inherited(Learner, "rollout_length", 40)
+    anneal_learning_rate: bool = static(True, "Lower the rate linearly over the run.")
+    final_rate_share: float = traced(
+        0.2,
+        "With annealing, the share of the learning rate that is left at the end.",
+        low=0,
+        high=1,
+    )
+    horizon: int = static(10, "c: the steps for which a goal holds.", low=1, high=100)
+    dilation: int = static(10, "r: the manager's LSTM states, which take turns.", low=1, high=1000)
+    gamma: float = traced(0.95, "The worker's discount.", low=0, high=1)
+    manager_gamma: float = traced(0.99, "The manager's discount.", low=0, high=1)
+    gae_lambda: float = traced(
+        0.8, "The worker's trace decay; 1 gives n-step returns.", low=0, high=1
+    )
+    intrinsic_weight: float = traced(0.05, "Alpha: the worker's pay for following goals.", low=0)
+    extrinsic_weight: float = traced(1.0, "The worker's share in the environment's reward.", low=0)
+    entropy_weight: float = traced(0.02, "The weight of the entropy bonus.", low=0)
+    anneal_entropy: bool = static(True, "Lower the entropy bonus linearly to 0 over the run.")
+    worker_value_weight: float = traced(0.5, "The weight of the worker's value loss.", low=0)
+    manager_value_weight: float = traced(0.01, "The weight of the manager's value loss.", low=0)
+    goal_exploration: float = traced(1e-3, "The chance of a random goal on a step.", low=0, high=1)
+    goal_gradient: Literal["transition", "worker"] = static(
+        "transition", "What trains goals: the transition policy gradient, or the worker's loss."
+    )
+    absolute_goals: bool = static(False, "Goals point at a state, not along a change of state.")
+    torso: TorsoKind = static("auto", "What encodes images; auto goes by their size.")
+    hidden_sizes: tuple[int, ...] = static((64, 64), "The percept's dense layers.", low=1)
+    normalize_percept: bool = static(True, "Give each percept mean 0 and variance 1.")
+    goal_size: int = static(32, "d: the width of the manager's states, LSTM and goals.", low=1)
+    memory_size: int = static(32, "The width of the worker's LSTM.", low=1)
+    embedding_size: int = static(16, "k: the width of the goal embedding.", low=1)
+    _: dataclasses.KW_ONLY
+    worker_target: Literal["gae", "n-step"] = static(
+        "gae", "What the worker's critic regresses on; n-step leaves GAE to the policy."
+    )
+
+    def check(self, spec: Spec, devices: int = 1) -> None:
+        check_torso(spec.obs, self.torso)
+        if isinstance(spec.action, spaces.Box | spaces.Mixed):
+            raise BadInput(
+                f"feudal needs discrete actions, but these are {spec.action}. Use ppo or a2c."
+            )
+        if self.rollout_length <= self.horizon:
+            raise BadInput(
+                f"rollout_length is {self.rollout_length}, but must be above the horizon of "
+                f"{self.horizon}, over which goals are judged. Raise it, or lower horizon."
+            )
+
+    def network(self, spec: Spec) -> FeudalNetwork:
+        assert not isinstance(spec.action, spaces.Box | spaces.Mixed)
+        torso = Torso(spec.obs, self.hidden_sizes, "relu", self.torso, self.precision)
+        return FeudalNetwork(
+            Percept(torso, self.normalize_percept),
+            Manager(self.goal_size, self.horizon, self.dilation, self.precision),
+            Worker(spec.action, self.memory_size, self.embedding_size, self.precision),
+        )
+
+    def initial_memory(self, spec: Spec) -> Memory:
+        rows = max(self.horizon, self.dilation)
+        vectors = jnp.zeros((rows, self.goal_size), jnp.float32)
+        pairs = Pairs(vectors, vectors, jnp.zeros(rows, jnp.int32))
+        past = Decision(pairs, vectors, jnp.zeros(rows, bool))
+        return Memory(past, empty_memory("lstm", self.memory_size))
+
+    def init(self, spec: Spec, key: Array) -> AgentState:
+        memory, row = self.initial_memory(spec), TimeStep.start(spaces.zeros(spec.obs))
+        params = self.network(spec).initial_params(
+            key, lambda network: self.decide(network, memory, row, self.noise(spec, key), False)
+        )
+        idle = jnp.ones(self.horizon, bool)
+        rewards = jnp.zeros(self.horizon, jnp.float32)
+        rows = Rows(spaces.zeros(spec.obs, self.horizon), idle, idle, rewards, idle)
+        kept = jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (self.num_envs, *x.shape)), Kept(rows, memory.past.pairs)
+        )
+        return AgentState(spec, {"model": Model.create(params, self.make_optimizer())}, kept)
+
+    def noise(self, spec: Spec, key: Array) -> tuple[Array, Array, Array]:
+        action_key, explore_key, goal_key = jax.random.split(key, 3)
+        explores = jax.random.uniform(explore_key, (), jnp.float32) < self.goal_exploration
+        random_goal = unit(jax.random.normal(goal_key, (self.goal_size,), jnp.float32))
+        return policy_noise(spec.action, action_key), explores, random_goal
+
+    def act(
+        self, state: AgentState, memory: Memory, timestep: TimeStep, noise: PyTree, greedy: bool
+    ) -> tuple[Array, Memory, Decision]:
+        network = self.network(state.spec).bind({"params": state.shared["model"].params})
+        return self.decide(network, memory, timestep, noise, greedy)
+
+    def decide(
+        self, network: FeudalNetwork, memory: Memory, row: TimeStep, noise: PyTree, greedy: bool
+    ) -> tuple[Array, Memory, Decision]:
+        """The manager sets a goal, and the worker acts on the mean of the last c."""
+        gumbel, explores, random_goal = noise
+        row, explored = jax.tree.map(lambda x: x[None], (row, explores & (not greedy)))
+        percept = network.percept(row.obs)
+        plan = network.manager(memory.past.pairs, percept, row.first)
+        decision = Decision(plan.pairs, jnp.where(explored, random_goal, plan.goal), explored)
+        past = _rows(_joined(memory.past, decision), slice(1, None))
+        pooled = pool(past.goal, plan.pairs.seen, self.horizon)
+        worker, policy, _ = network.worker(
+            memory.worker, percept, pooled, row.first, row.action_mask
+        )
+        action = policy.mode() if greedy else policy.perturbed(gumbel)
+        return action[0], Memory(past, worker), _rows(decision, 0)
+
+    def learn(
+        self,
+        state: AgentState,
+        trajectory: Trajectory,
+        key: Array,
+        progress: ArrayLike,
+        axis_name: str | None,
+    ) -> tuple[AgentState, Metrics]:
+        entropy_weight = annealed(self.entropy_weight, progress, self.anneal_entropy)
+        loss = functools.partial(self.loss, state, entropy_weight, axis_name)
+        optimizer = self.make_optimizer(progress * (1 - self.final_rate_share))
+        model, metrics = fit(
+            loss, state.shared["model"], optimizer, trajectory, axis_name=axis_name
+        )
+        before, after, c = trajectory.before, trajectory.after, self.horizon
+        rows = Rows(before.obs, before.first, before.last, after.reward, after.terminated)
+        past = _swapped(trajectory.start_memory.past.pairs)
+        pairs = _rows(_joined(past, trajectory.extras.pairs), slice(-c - len(past.seen), -c))
+        kept = _swapped(Kept(_rows(rows, slice(-c, None)), pairs))
+        return state.replace(shared={"model": model}, per_env=kept), metrics
+
+    def loss(
+        self,
+        state: AgentState,
+        entropy_weight: ArrayLike,
+        axis_name: str | None,
+        params: PyTree,
+        trajectory: Trajectory,
+    ) -> tuple[Array, Metrics]:
+        """L = L_M + L_W + v_M L_VM + v_W L_VW - entropy_weight * H.
+
+        The manager is unrolled over the c kept rows and the window's T + 1. It learns from the
+        first T of these, and the worker from the window's own.
+        """
+        network = self.network(state.spec).bind({"params": params})
+        kept, c = _swapped(state.per_env), self.horizon
+        steps, after = trajectory.steps, trajectory.after
+        rows = _joined(
+            kept.rows, Rows(steps.obs, steps.first, steps.last, after.reward, after.terminated)
+        )
+        # A host environment that is resumed starts anew, with no last row before its first.
+        rows = rows._replace(last=rows.last.at[c - 1].max(steps.first[0]))
+        past = _rows(_swapped(trajectory.start_memory.past), slice(-c, None))
+        decisions = _joined(past, trajectory.extras)
+
+        percept = network.percept(rows.obs)
+        plan = network.manager(kept.past, percept, rows.first)
+        terms = self.manager_terms(rows, plan, decisions.explored, axis_name)
+        terms |= self.worker_terms(network, trajectory, rows, percept, plan, decisions, axis_name)
+        loss = (
+            (terms["manager_loss"] if self.goal_gradient == "transition" else 0)
+            + terms["worker_loss"]
+            + self.manager_value_weight * terms["manager_value_loss"]
+            + self.worker_value_weight * terms["worker_value_loss"]
+            - entropy_weight * terms["entropy"]
+        )
+        return loss, terms
+
+    def manager_terms(
+        self, rows: Rows, plan: Plan, explored: Array, axis_name: str | None
+    ) -> Metrics:
+        """Goals turn towards the changes of state that were followed by a good return."""
+        origins, next_states, done = self.transitions(rows, plan)
+        changes = losses.state_changes(origins, next_states, done, horizon=self.horizon)
+        returns = losses.n_step_returns(
+            rows.reward, plan.value[1:], rows.terminated, done, gamma=self.manager_gamma
+        )
+        goals, values, valid, changes, returns, explored = _rows(
+            (plan.goal, plan.value, ~rows.last, changes, returns, explored),
+            slice(len(done) - self.horizon),
+        )
+        chosen = valid & ~explored
+        goal_loss = losses.transition_policy_loss(goals, changes, returns - values, mask=chosen)
+        value_loss = losses.value_loss(values, returns, mask=valid)
+        # The mean cosine over all pairings of a change with a goal is the product of their means.
+        mean = jax.vmap(lambda x: masked_mean(x, chosen, axis_name), -1)
+        return {
+            "manager_loss": device_share(chosen, axis_name) * goal_loss,
+            "manager_value_loss": device_share(valid, axis_name) * value_loss,
+            "goal_cosine": masked_mean(cosine(changes, goals), chosen, axis_name),
+            "shuffled_goal_cosine": mean(unit(changes)) @ mean(goals),
+        }
+
+    def worker_terms(
+        self,
+        network: FeudalNetwork,
+        trajectory: Trajectory,
+        rows: Rows,
+        percept: Array,
+        plan: Plan,
+        decisions: Decision,
+        axis_name: str | None,
+    ) -> Metrics:
+        """An advantage actor-critic on the environment's reward plus the intrinsic one."""
+        c, steps, after, mask = self.horizon, trajectory.steps, trajectory.after, trajectory.valid
+        # Rows that are only bootstrapped from get the manager's own goal.
+        acted = jnp.where(rows.last[:-1, :, None], plan.goal[:-1], decisions.goal)
+        goals = stop_gradient(_joined(acted, plan.goal[-1:]))
+        if self.goal_gradient == "worker":
+            gradient = (plan.goal - stop_gradient(plan.goal))[:-1]
+            goals = goals.at[:-1].add(jnp.where(decisions.explored[..., None], 0, gradient))
+        pooled = pool(goals, plan.pairs.seen[c:], c)
+        _, policy, values = network.worker(
+            trajectory.start_memory.worker, percept[c:], pooled, steps.first, steps.action_mask
+        )
+
+        origins, next_states, done = self.transitions(rows, plan)
+        intrinsic = losses.goal_rewards(
+            origins, next_states, goals[:-1], rows.terminated, done, horizon=c
+        )[c:]
+        rewards = self.extrinsic_weight * after.reward + self.intrinsic_weight * intrinsic
+        advantages, returns = window_gae(trajectory, values, self.gamma, self.gae_lambda, rewards)
+        if self.worker_target == "n-step":
+            returns = window_gae(trajectory, values, self.gamma, 1.0, rewards)[1]
+        policy = acted_on(policy)
+        log_probs = policy.log_prob(trajectory.action)
+        means = {
+            "worker_loss": losses.policy_gradient_loss(log_probs, advantages, mask=mask),
+            "worker_value_loss": losses.value_loss(values[:-1], returns, mask=mask),
+            "entropy": masked_mean(policy.entropy(), mask),
+            "intrinsic_reward": masked_mean(intrinsic, mask),
+        }
+        return device_shares(means, trajectory, axis_name)
+
+    def transitions(self, rows: Rows, plan: Plan) -> tuple[Array, Array, Array]:
+        """Where each step is measured from and where it leads, and whether an episode ends there.
+
+        The idle step from one episode to the next counts as an episode of its own.
+        """
+        origins = jnp.zeros_like(plan.state) if self.absolute_goals else plan.state
+        return origins[:-1], plan.state[1:], rows.last[:-1] | rows.last[1:]
+
+
+def _rows(tree: PyTree, index: int | slice) -> Any:
+    return jax.tree.map(lambda x: x[index], tree)
+
+
+def _joined(earlier: PyTree, later: PyTree) -> Any:
+    return jax.tree.map(lambda x, y: jnp.concatenate([x, y]), earlier, later)
+
+
+def _swapped(tree: PyTree) -> Any:
+    """Between [B, rows], as the loop stores things, and [rows, B]."""
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)

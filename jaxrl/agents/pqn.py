@@ -1,0 +1,157 @@
+"""The parallelised Q-network (Gallici et al. 2024, arXiv:2407.04811)."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl import losses, spaces
+from jaxrl.agents.ppo import PPO
+from jaxrl.errors import BadInput
+from jaxrl.learning.fit import Model, fit
+from jaxrl.learning.learner import Learner, OptimizerName, overrides
+from jaxrl.learning.windows import check_minibatches
+from jaxrl.networks.layers import Dense
+from jaxrl.networks.memory import Core, MemoryKind, empty_memory
+from jaxrl.networks.torsos import Torso, TorsoKind, check_torso
+from jaxrl.networks.towers import Tower
+from jaxrl.settings import inherited, static, traced
+from jaxrl.tuning.softmax import argmax
+from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
+
+
+class Batch(NamedTuple):
+    """[T, B] rows with memory; without, all rows on one axis."""
+
+    obs: PyTree
+    first: Array
+    action: Array
+    targets: Array
+    valid: Array
+    memory: PyTree  # [1, B]
+
+
+class PQN(Learner):
+    """Q(lambda) on many environments, with LayerNorm in place of a replay and a target network."""
+
+    learning_rate: float = inherited(Learner, "learning_rate", 1e-3)
+    num_envs: int = inherited(Learner, "num_envs", 32)
+    rollout_length: int = inherited(Learner, "rollout_length", 32)
+    anneal_learning_rate: bool = inherited(Learner, "anneal_learning_rate", True)
+    max_grad_norm: float | None = inherited(Learner, "max_grad_norm", 10.0)
+    optimizer: OptimizerName = inherited(Learner, "optimizer", "radam")
+
+    gamma: float = inherited(PPO, "gamma")
+    q_lambda: float = traced(0.65, "The trace decay; 0 gives one-step targets.", low=0, high=1)
+    exploration: float = traced(0.01, "The final chance of a random action.", low=0, high=1)
+    exploration_span: float = traced(
+        0.2, "The share of the run in which that chance falls from 1.", above=0, high=1
+    )
+    epochs: int = inherited(PPO, "epochs", 2)
+    minibatches: int = inherited(PPO, "minibatches", 8)
+
+    torso: TorsoKind = inherited(PPO, "torso")
+    hidden_sizes: tuple[int, ...] = inherited(PPO, "hidden_sizes")
+    memory: MemoryKind = inherited(PPO, "memory")
+    memory_size: int = static(64, "The width of the recurrent core.", low=1)
+
+    def check(self, spec: Spec, devices: int = 1) -> None:
+        if not isinstance(spec.action, spaces.Discrete):
+            raise BadInput(f"pqn needs Discrete actions, but they are {spec.action}. Use ppo.")
+        check_torso(spec.obs, self.torso)
+        check_minibatches(self, spec, devices)
+
+    def network(self, spec: Spec) -> Tower:
+        assert isinstance(spec.action, spaces.Discrete)
+        dtype = self.precision
+        torso = Torso(spec.obs, self.hidden_sizes, "relu", self.torso, dtype, layer_norm=True)
+        core = Core(self.memory, self.memory_size, dtype)
+        return Tower(torso, core, Dense(spec.action.n, 1.0, dtype))
+
+    def initial_memory(self, spec: Spec) -> PyTree:
+        return empty_memory(self.memory, self.memory_size)
+
+    def init(self, spec: Spec, key: Array) -> AgentState:
+        row = self.initial_memory(spec), spaces.zeros(spec.obs, 1), jnp.ones(1, bool)
+        model = Model.create(self.network(spec).init(key, *row)["params"], self.make_optimizer())
+        return AgentState(spec, {"model": model, "exploration": jnp.float32(1)})
+
+    def unroll(
+        self, spec: Spec, params: PyTree, memory: PyTree, obs: PyTree, first: Array
+    ) -> tuple[PyTree, Array]:
+        """The memory after [T, ...] rows, and the values of all actions at each."""
+        result: PyTree = self.network(spec).apply({"params": params}, memory, obs, first)
+        return result[0], result[2].astype(jnp.float32)
+
+    def noise(self, spec: Spec, key: Array) -> Array:
+        """A coin that decides whether to explore, and a random value for each action."""
+        assert isinstance(spec.action, spaces.Discrete)
+        return jax.random.uniform(key, (1 + spec.action.n,))
+
+    def act(
+        self, state: AgentState, memory: PyTree, timestep: TimeStep, noise: Array, greedy: bool
+    ) -> tuple[Array, PyTree, PyTree]:
+        row = jax.tree.map(lambda x: x[None], (timestep.obs, timestep.first))
+        memory, (values,) = self.unroll(state.spec, state.shared["model"].params, memory, *row)
+        if not greedy:
+            values = jnp.where(noise[0] < state.shared["exploration"], noise[1:], values)
+        return argmax(_allowed(values, timestep)), memory, ()
+
+    def learn(
+        self,
+        state: AgentState,
+        trajectory: Trajectory,
+        key: Array,
+        progress: ArrayLike,
+        axis_name: str | None,
+    ) -> tuple[AgentState, Metrics]:
+        model, before = state.shared["model"], trajectory.before
+        memory = jax.tree.map(lambda x: x[None], trajectory.start_memory)
+        targets = self.targets(state.spec, model.params, trajectory)
+        batch = Batch(
+            before.obs, before.first, trajectory.action, targets, trajectory.valid, memory
+        )
+        if self.memory == "none":
+            batch = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch)
+        model, metrics = fit(
+            functools.partial(self.loss, state.spec),
+            model,
+            self.make_optimizer(progress),
+            batch,
+            key=key,
+            epochs=self.epochs,
+            minibatches=self.minibatches,
+            axis=0 if self.memory == "none" else 1,
+            axis_name=axis_name,
+            valid=lambda minibatch: minibatch.valid,
+            whole=overrides(self, PQN, "loss", "unroll", "network"),
+        )
+        left = jnp.maximum(1 - jnp.asarray(progress, jnp.float32) / self.exploration_span, 0)
+        exploration = self.exploration + left * (1 - self.exploration)
+        shared = {"model": model, "exploration": exploration}
+        return state.replace(shared=shared), metrics | {"exploration": exploration}
+
+    def targets(self, spec: Spec, params: PyTree, trajectory: Trajectory) -> Array:
+        """[T, B]: lambda-returns on the best allowed action's value, by the weights that acted."""
+        steps, after = trajectory.steps, trajectory.after
+        _, values = self.unroll(spec, params, trajectory.start_memory, steps.obs, steps.first)
+        best = _allowed(values, steps).max(-1)[1:]
+        best = jnp.where(best == -jnp.inf, 0, best)  # a final row may allow nothing
+        return losses.lambda_returns(
+            after.reward, best, after.terminated, after.last, gamma=self.gamma, lam=self.q_lambda
+        )
+
+    def loss(self, spec: Spec, params: PyTree, batch: Batch) -> tuple[Array, Metrics]:
+        """L = mean((Q(s, a) - G)^2) / 2."""
+        memory = jax.tree.map(lambda x: x[0], batch.memory)
+        _, values = self.unroll(spec, params, memory, batch.obs, batch.first)
+        taken = values.sum(-1, where=batch.action[..., None] == jnp.arange(values.shape[-1]))
+        loss = losses.value_loss(taken, batch.targets, mask=batch.valid)
+        return loss, {"q_value": losses.masked_mean(taken, batch.valid)}
+
+
+def _allowed(values: Array, steps: TimeStep) -> Array:
+    return values if steps.action_mask is None else jnp.where(steps.action_mask, values, -jnp.inf)

@@ -1,0 +1,243 @@
+"""The soft actor-critic, with a learned temperature (Haarnoja et al. 2018, arXiv:1812.05905)."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl import losses, spaces
+from jaxrl.agents.ppo import PPO
+from jaxrl.distributions import Gaussian
+from jaxrl.errors import BadInput
+from jaxrl.learning.fit import Model, check_divides, fit
+from jaxrl.learning.learner import Learner
+from jaxrl.learning.policy import check_privileged, privileged_entries
+from jaxrl.learning.replay import Replay, per_env_draws
+from jaxrl.networks.heads import PolicyHead, ValueHead, policy_noise
+from jaxrl.networks.torsos import Torso, TorsoKind, check_torso
+from jaxrl.networks.towers import without
+from jaxrl.settings import inherited, static, traced
+from jaxrl.tuning import columns
+from jaxrl.tuning.activations import tanh
+from jaxrl.tuning.memory import device_memory, size_in_bytes
+from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
+
+_TWINS = ("critic_1", "critic_2")
+
+
+class Batch(NamedTuple):
+    """The transitions of one gradient step."""
+
+    obs: PyTree
+    action: Array  # flat, and from -1 to 1
+    targets: Array
+    noise: Array  # for the actor's own sample
+    valid: Array
+
+
+class SAC(Learner):
+    """Soft actor-critic: twin critics, a learned temperature and a replay on the device."""
+
+    num_envs: int = inherited(Learner, "num_envs", 4)
+    rollout_length: int = inherited(Learner, "rollout_length", 4)
+    max_grad_norm: float | None = inherited(Learner, "max_grad_norm", None)
+    epsilon: float = inherited(Learner, "epsilon", 1e-8)
+
+    gamma: float = inherited(PPO, "gamma")
+    gradient_steps: int | None = static(
+        None, "Optimiser steps in an update; none is one for each environment step.", low=1
+    )
+    batch_size: int = static(256, "Transitions in each of those steps.", low=1)
+    replay_size: int = static(1_000_000, "Steps kept, over all environments.", low=2, below=2**31)
+    random_steps: int = static(
+        1000, "Steps of random actions before learning starts.", low=0, below=2**31
+    )
+    target_rate: float = traced(0.005, "How far the target critics follow a step.", above=0, high=1)
+    initial_temperature: float = traced(1.0, "The entropy's weight at the start.", above=0)
+    target_entropy: float = traced(-1.0, "The entropy aimed at, for each action dimension.")
+
+    torso: TorsoKind = inherited(PPO, "torso")
+    hidden_sizes: tuple[int, ...] = inherited(PPO, "hidden_sizes", (256, 256))
+    privileged: tuple[str, ...] = inherited(PPO, "privileged")
+
+    @property
+    def needs_raw_rows(self) -> bool:
+        return True
+
+    def check(self, spec: Spec, devices: int = 1) -> None:
+        action = spec.action
+        if not (isinstance(action, spaces.Box) and np.isfinite([action.low, action.high]).all()):
+            raise BadInput(f"sac needs bounded Box actions, but they are {action}. Use ppo.")
+        check_torso(spec.obs, self.torso)
+        check_privileged(self, spec)
+        check_divides(self.batch_size, "transitions of batch_size", self.num_envs, "environments")
+        if self.replay_size < (needed := self.num_envs * (self.rollout_length + 1)):
+            raise BadInput(f"replay_size is less than a batch. Make it at least {needed}.")
+        size = size_in_bytes(jax.eval_shape(functools.partial(self.empty_replay, spec))) / devices
+        if size > (available := device_memory()):
+            raise BadInput(
+                f"A replay of {self.replay_size:,} steps needs {size / 2**30:,.1f} GiB of memory, "
+                f"but there are {available / 2**30:.1f}. Lower replay_size."
+            )
+
+    def empty_replay(self, spec: Spec) -> Replay:
+        return Replay.create(spec, self.num_envs, self.replay_size // self.num_envs)
+
+    def actor(self, spec: Spec) -> nn.Module:
+        seen = without(spec.obs, privileged_entries(self, spec))
+        torso = Torso(seen, self.hidden_sizes, "relu", self.torso, self.precision)
+        return nn.Sequential([torso, PolicyHead(spec.action, "state", True, self.precision)])
+
+    def critic(self, spec: Spec) -> nn.Module:
+        inputs = spec.obs, _flat(spec.action)
+        torso = Torso(inputs, self.hidden_sizes, "relu", self.torso, self.precision)
+        return nn.Sequential([torso, ValueHead(self.precision)])
+
+    def policy(self, spec: Spec, params: PyTree, obs: PyTree) -> Gaussian:
+        return _applied(
+            self.actor(spec), params["actor"], without(obs, privileged_entries(self, spec))
+        )
+
+    def q_values(self, spec: Spec, params: PyTree, obs: PyTree, action: Array) -> list[Array]:
+        """Each twin's, of flat actions from -1 to 1."""
+        return [_applied(self.critic(spec), params[name], (obs, action)) for name in _TWINS]
+
+    def init(self, spec: Spec, key: Array) -> AgentState:
+        (actor_key, *keys), row = jax.random.split(key, 3), spaces.zeros(spec.obs)
+        both = row, spaces.zeros(_flat(spec.action))
+        critics = {
+            name: self.critic(spec).init(key, both)["params"]
+            for name, key in zip(_TWINS, keys, strict=True)
+        }
+        params = critics | {
+            "actor": self.actor(spec).init(actor_key, without(row, privileged_entries(self, spec)))[
+                "params"
+            ],
+            "log_temperature": jnp.log(jnp.float32(self.initial_temperature)),
+        }
+        model = Model.create(params, self.make_optimizer())
+        shared = {"model": model, "target": critics, "random_steps": jnp.int32(self.random_steps)}
+        return AgentState(spec, shared, self.empty_replay(spec))
+
+    def noise(self, spec: Spec, key: Array) -> tuple[Array, Array]:
+        """The policy's, and a random action."""
+        keys = jax.random.split(key)
+        return policy_noise(spec.action, keys[0]), spaces.sample(spec.action, keys[1])
+
+    def act(
+        self, state: AgentState, memory: PyTree, timestep: TimeStep, noise: PyTree, greedy: bool
+    ) -> tuple[Array, PyTree, PyTree]:
+        policy = self.policy(state.spec, state.shared["model"].params, timestep.obs)
+        if greedy:
+            return policy.action(policy.mode()), memory, ()
+        action = policy.action(policy.perturbed(noise[0]))
+        return jnp.where(state.shared["random_steps"] > 0, noise[1], action), memory, ()
+
+    def learn(
+        self,
+        state: AgentState,
+        trajectory: Trajectory,
+        key: Array,
+        progress: ArrayLike,
+        axis_name: str | None,
+    ) -> tuple[AgentState, Metrics]:
+        spec, replay = state.spec, state.per_env.add(trajectory)
+        played = self.num_envs * self.rollout_length
+
+        def step(carry: tuple[Model, PyTree], key: Array) -> tuple[Any, Metrics]:
+            model, target = carry
+            batch = self.batch(spec, model.params, target, replay, key, axis_name)
+            model, metrics = fit(
+                functools.partial(self.loss, spec),
+                model,
+                self.make_optimizer(progress),
+                batch,
+                axis_name=axis_name,
+                valid=lambda batch: batch.valid,
+            )
+            critics = {name: model.params[name] for name in _TWINS}
+            return (model, optax.incremental_update(critics, target, self.target_rate)), metrics
+
+        start = state.shared["model"], state.shared["target"]
+        keys = jax.random.split(key, self.gradient_steps or played)
+        end, metrics = jax.lax.scan(step, start, keys)
+        left = jnp.maximum(state.shared["random_steps"] - played, 0)
+        model, target = optax.tree.where(left > 0, start, end)
+        shared = {"model": model, "target": target, "random_steps": left}
+        return state.replace(shared=shared, per_env=replay), jax.tree.map(jnp.mean, metrics)
+
+    def batch(
+        self,
+        spec: Spec,
+        params: PyTree,
+        target: PyTree,
+        replay: Replay,
+        key: Array,
+        axis_name: str | None,
+    ) -> Batch:
+        """Equally many transitions from each environment, with the critics' targets."""
+        keys, count = jax.random.split(key), self.batch_size // self.num_envs
+        window = replay.transitions(keys[0], count, axis_name)
+        rows = window.before.obs, window.action, window.after, window.valid
+        obs, action, after, valid = jax.tree.map(lambda x: x[0], rows)
+        shape = count, 2, *_flat(spec.action).shape
+        noise = per_env_draws(jax.random.normal, keys[1], len(replay.head), shape, axis_name)
+        noise, next_noise = jnp.unstack(jax.lax.collapse(noise, 0, 2), axis=1)
+        policy = self.policy(spec, params, after.obs)
+        sample = policy.perturbed(next_noise)
+        targets = losses.soft_q_targets(
+            after.reward,
+            jnp.minimum(*self.q_values(spec, target, after.obs, tanh(sample))),
+            policy.log_prob(sample),
+            after.terminated,
+            gamma=self.gamma,
+            temperature=jnp.exp(params["log_temperature"]),
+        )
+        return Batch(obs, _centred(spec.action, action), targets, noise, valid)
+
+    def loss(self, spec: Spec, params: PyTree, batch: Batch) -> tuple[Array, Metrics]:
+        """The sum of the critics', the actor's and the temperature's, which share no weight."""
+        mask, temperature = batch.valid, jnp.exp(params["log_temperature"])
+        values = self.q_values(spec, params, batch.obs, batch.action)
+        policy = self.policy(spec, params, batch.obs)
+        sample = policy.perturbed(batch.noise)
+        log_probs, frozen = policy.log_prob(sample), jax.lax.stop_gradient(params)
+        worth = jnp.minimum(*self.q_values(spec, frozen, batch.obs, tanh(sample)))
+        aim = self.target_entropy * sample.shape[-1]
+        terms: Any = {
+            "value_loss": sum(losses.value_loss(q, batch.targets, mask=mask) for q in values),
+            "policy_loss": losses.soft_policy_loss(
+                log_probs, worth, temperature=temperature, mask=mask
+            ),
+            "temperature_loss": losses.temperature_loss(
+                params["log_temperature"], log_probs, target_entropy=aim, mask=mask
+            ),
+        }
+        total: Any = sum(terms.values())
+        return total, terms | {
+            "temperature": temperature,
+            "entropy": -losses.masked_mean(log_probs, mask),
+            "q_value": losses.masked_mean(values[0], mask),
+        }
+
+
+def _applied(network: Any, params: PyTree, inputs: PyTree) -> Any:
+    with columns.if_small(network.layers[0].dense_widths()):
+        return network.apply({"params": params}, inputs)
+
+
+def _flat(action: spaces.Space) -> spaces.Box:
+    return spaces.Box((math.prod(action.shape),))
+
+
+def _centred(space: Any, action: Array) -> Array:
+    """[N, *shape] within the bounds -> [N, size] from -1 to 1."""
+    half = np.where(space.high > space.low, (space.high - space.low) / 2, 1)
+    return ((action - space.low) / half - 1).reshape(len(action), -1)

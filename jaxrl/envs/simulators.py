@@ -1,0 +1,234 @@
+"""Environments written in plain Python, as a pool. A suite says how one of them is played."""
+
+import contextlib
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxrl.envs.actions import Actions, flat_mask
+from jaxrl.envs.foreign import (
+    MASK_KEY,
+    RENAMED_STATS,
+    arranged,
+    convert_space,
+    first_values,
+    split_mask,
+)
+from jaxrl.envs.host import HostEnv, Outcome, Pool
+from jaxrl.envs.workers import InProcess, Worker
+from jaxrl.errors import BadInput
+from jaxrl.settings import opaque
+from jaxrl.types import PyTree
+
+Factory = Callable[..., Any]
+LATE_MASK = "An action mask came only after the first step. Give one with every observation."
+_NUMBERS = (int, float, np.bool_, np.integer, np.floating)
+
+
+class Rules:
+    """How to play one of a suite's environments. Each row is an `Outcome` with no batch axis."""
+
+    figures: "Figures"
+
+    def reset(self, env: Any, seed: int | None) -> Outcome:
+        raise NotImplementedError
+
+    def step(self, env: Any, action: np.ndarray) -> tuple[Outcome, bool]:
+        """The next row, and whether it is the episode's last."""
+        raise NotImplementedError
+
+
+class Observations:
+    """Reads one agent's observations as arrays of our spaces."""
+
+    def __init__(self, space: Any) -> None:
+        self.spaces, self.mask_spaces = split_mask(convert_space(space))
+        self.leaves = jax.tree.leaves(self.spaces)
+        self.structure: Any = jax.tree.structure(self.spaces)
+        self.firsts = first_values(space)
+
+    def read(self, obs: Any) -> PyTree:
+        given, arrays = self.structure.flatten_up_to(arranged(self.spaces, obs)), []
+        for space, first, x in zip(self.leaves, self.firsts, given, strict=True):
+            if np.size(x) != math.prod(space.shape):
+                raise BadInput(
+                    f"An observation has shape {np.shape(x)}, but its space has {space.shape}. "
+                    "Make them agree; jaxrl.check_env lists all such problems."
+                )
+            x = x if isinstance(first, int) else np.reshape(x, space.shape) - first
+            arrays.append(np.array(x, space.dtype).reshape(space.shape))
+        return jax.tree.unflatten(self.structure, arrays)
+
+    def blank(self) -> PyTree:
+        return jax.tree.map(lambda space: np.zeros(space.shape, space.dtype), self.spaces)
+
+    def mask(self, obs: Any, info: Mapping[str, Any]) -> Any:
+        """The mask that came with a row, in the observation or beside it, or None."""
+        return obs[MASK_KEY] if self.mask_spaces is not None else info.get(MASK_KEY)
+
+
+class Figures:
+    """The numbers in `info`. Programs need their names in advance, so examples give them.
+
+    "success" is always among them, since many environments tell it only at an episode's end.
+    """
+
+    def __init__(self, examples: Sequence[Mapping[Any, Any]]) -> None:
+        found = {name for info in examples for name in self.numbers(info)}
+        self.names = ("success", *sorted(found - {"success"}))
+        self.noticed = set(self.names)
+
+    def read(self, *infos: Mapping[Any, Any], last: bool) -> np.ndarray:
+        """The means over agents; NaN for what none has. Only an episode's last row is reported."""
+        found = [self.numbers(info) for info in infos] if last else []
+        if late := {name for each in found for name in each} - self.noticed:
+            self.noticed |= late
+            warnings.warn(
+                f"{', '.join(sorted(late))} of info is not reported, as the first step lacked it. "
+                "Put it into every step's info.",
+                stacklevel=1,
+            )
+        columns = [[each[name] for each in found if name in each] for name in self.names]
+        return np.array([sum(x) / len(x) if x else np.nan for x in columns], np.float32)
+
+    @staticmethod
+    def numbers(info: Mapping[Any, Any]) -> dict[str, float]:
+        names = {"is_success": "success"} | RENAMED_STATS
+        values = {k: x[()] if isinstance(x, np.ndarray) else x for k, x in info.items()}
+        return {
+            names.get(k, str(k)): float(x) for k, x in values.items() if isinstance(x, _NUMBERS)
+        }
+
+
+def some_action(actions: Actions, mask: Any) -> Any:
+    """The first action that a mask allows, in the environment's own form."""
+    allowed = np.ones(sum(actions.sizes), bool) if mask is None else flat_mask(mask, np)
+    parts = np.split(allowed, np.cumsum(actions.sizes, dtype=int))[:-1]
+    choices = np.array([part.argmax() for part in parts], int)
+    return actions.assemble(choices, np.zeros(len(actions.bounds[0]), np.float32), np)
+
+
+class Share:
+    """Some of a pool's environments, which step in turn and reset on the step after an ending."""
+
+    def __init__(self, env: "PythonEnv", seeds: list[int], draws: bool) -> None:
+        self.rules, self.seeds, self.ended = env.rules, seeds, [False] * len(seeds)
+        self.envs, self.cannot_draw = [], 'Make it with render_mode="rgb_array".'
+        if draws and env.drawing_factory is not None:
+            try:
+                self.envs.append(env.drawing_factory())
+            except Exception as error:  # which matters only if a picture is asked for
+                self.cannot_draw = f"{type(error).__name__}: {error}"
+        self.envs += [env.factory() for _ in seeds[len(self.envs) :]]
+        weakref.finalize(self, _close, self.envs)
+        if len({id(each.unwrapped) for each in self.envs}) < len(seeds):
+            raise BadInput("The factory returns one environment again and again. Make a new one.")
+
+    def reset(self) -> Outcome:
+        return _joined(np.array, list(map(self.rules.reset, self.envs, self.seeds)))
+
+    def step(self, actions: np.ndarray) -> Outcome:
+        rows = []
+        for index, (env, action) in enumerate(zip(self.envs, actions, strict=True)):
+            if self.ended[index]:
+                row, self.ended[index] = self.rules.reset(env, None), False
+            else:
+                row, self.ended[index] = self.rules.step(env, action)
+            rows.append(row)
+        return _joined(np.array, rows)
+
+    def render(self) -> np.ndarray:
+        from gymnasium.error import DependencyNotInstalled
+
+        env = self.envs[0]
+        problem = f"{type(env.unwrapped).__name__} cannot be drawn."
+        if getattr(env, "render_mode", None) != "rgb_array":
+            raise BadInput(f"{problem} {self.cannot_draw}")
+        try:
+            return np.asarray(env.render(), np.uint8)
+        except (DependencyNotInstalled, ImportError) as error:
+            raise BadInput(f"{problem} {error}") from None
+
+    def close(self) -> None:
+        _close(self.envs)
+
+
+class PythonPool(Pool):
+    """Its shares are in worker processes, or it has one, in this process."""
+
+    def __init__(self, env: "PythonEnv", seeds: list[int]) -> None:
+        parts = np.array_split(seeds, min(max(env.workers, 1), len(seeds)))
+        self.shares = [(Worker if env.workers else InProcess)() for _ in parts]
+        self.cuts, self.tells_success = np.cumsum([len(part) for part in parts])[:-1], False
+        # Being able to draw slows some tasks, so only a pool of one can, as a video needs.
+        self._call("hold", [(Share, env, part.tolist(), len(seeds) == 1) for part in parts])
+        super().__init__(_joined(np.concatenate, self._call("reset", [()] * len(parts))))
+
+    def step(self, actions: np.ndarray) -> Outcome:
+        rows = self._call("step", [(part,) for part in np.split(actions, self.cuts)])
+        outcome = _joined(np.concatenate, rows) if len(rows) > 1 else rows[0]
+        success = outcome.info["figures"][:, 0]
+        self.tells_success = self.tells_success or not np.isnan(success).all()
+        if self.tells_success:  # so an episode that says nothing has failed
+            success[np.isnan(success)] = 0
+        return outcome
+
+    def render(self) -> np.ndarray:
+        return self._call("render", [()])[0]
+
+    def close(self) -> None:
+        while self.shares:
+            self.shares.pop().close()
+
+    def _call(self, method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
+        shares = self.shares[: len(arguments)]
+        if not shares:
+            raise BadInput("These environments have been closed. Start anew, with jaxrl.init.")
+        try:
+            for share, given in zip(shares, arguments, strict=True):
+                share.send(method, *given)
+            return [share.receive() for share in shares]
+        except BaseException:
+            if isinstance(shares[0], Worker):  # the others' answers would come out of turn
+                with contextlib.suppress(Exception):
+                    self.close()
+            raise
+
+
+class PythonEnv(HostEnv):
+    """Copies of what a factory makes."""
+
+    factory: Factory = opaque()
+    rules: Rules = opaque()
+    drawing_factory: Factory | None = opaque(None)  # makes one that can be drawn
+    workers: int = opaque(0)
+
+    @property
+    def eval_episodes(self) -> int:
+        return 32
+
+    @property
+    def blank_stats(self) -> dict[str, np.ndarray]:
+        return dict.fromkeys(self.rules.figures.names, np.zeros((), np.float32))
+
+    def open(self, seeds: list[int]) -> Pool:
+        return PythonPool(self, seeds)
+
+    def observe(self, outcome: Outcome) -> tuple[Outcome, dict[str, Array]]:
+        names = self.rules.figures.names
+        return outcome, dict(zip(names, outcome.info["figures"].T, strict=True))
+
+
+def _joined(join: Callable[..., np.ndarray], rows: list[Outcome]) -> Outcome:
+    return jax.tree.map(lambda *each: join(each), *rows)
+
+
+def _close(envs: list[Any]) -> None:
+    while envs:
+        envs.pop().close()

@@ -1,0 +1,120 @@
+"""A learner for one agent on a team: each member is an environment of its own, on shared weights.
+
+A member sees its index beside its own observation. Its episode ends when it leaves the game, and
+another starts when it comes back or, as the label "completed" tells, hands over its place.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl import spaces
+from jaxrl.types import PyTree, Spec, TimeStep, Trajectory
+
+INDEX, GLOBAL = "agent index", "global state"  # the entries that a member's observation gains
+Act = Callable[[PyTree, TimeStep, PyTree], tuple[Array, PyTree, PyTree]]
+
+
+class Alone:
+    """One agent, which sees the environment as it is."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec  # as one member has it
+
+    def memory(self, one: PyTree) -> PyTree:
+        return one
+
+    def noise(self, one: Callable[[Array], PyTree], key: Array) -> PyTree:
+        return one(key)
+
+    def act(self, one: Act, memory: PyTree, timestep: TimeStep, noise: PyTree) -> Any:
+        return one(memory, timestep, noise)
+
+    def window(self, trajectory: Trajectory) -> Trajectory:
+        """[T, B, A] -> [T, B * A]."""
+        return trajectory
+
+
+class Memory(NamedTuple):
+    own: PyTree  # [A]
+    absent: Array  # [A]; on the previous row
+
+
+class Members(Alone):
+    """With `central`, each also has the global state, or else all members' observations."""
+
+    def __init__(self, team: Spec, central: bool) -> None:
+        assert team.agents is not None
+        self.team, self.size, self.central = team, team.agents, central
+        obs = self._entries(
+            team.obs, spaces.Discrete(self.size), team.state or (team.obs,) * self.size
+        )
+        super().__init__(dataclasses.replace(team, obs=obs, agents=None, horizon=None, state=None))
+
+    def memory(self, one: PyTree) -> Memory:
+        own = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.size, *x.shape)), one)
+        return Memory(own, jnp.zeros(self.size, bool))
+
+    def noise(self, one: Callable[[Array], PyTree], key: Array) -> PyTree:
+        return jax.vmap(one)(jax.random.split(key, self.size))
+
+    def act(self, one: Act, memory: Memory, timestep: TimeStep, noise: PyTree) -> Any:
+        action, own, extras = jax.vmap(one)(memory.own, self._rows(timestep, memory.absent), noise)
+        return action, Memory(own, self._absent(timestep)), extras
+
+    def window(self, trajectory: Trajectory) -> Trajectory:
+        start, end = trajectory.start_memory, trajectory.end_memory
+        absent = jnp.concatenate([start.absent[None], self._absent(trajectory.before)])
+        steps = jax.vmap(jax.vmap(self._rows))(trajectory.steps, absent)
+        ends = jax.tree.map(
+            functools.partial(jnp.repeat, repeats=self.size, axis=1),
+            (trajectory.ended, trajectory.episodes),
+        )
+        rows = _folded((steps, trajectory.action, trajectory.extras), 1)
+        window = Trajectory(*rows, *_folded((start.own, end.own), 0), *ends)
+        return window.replace(acting_log_probs=_folded(trajectory.acting_log_probs, 1))
+
+    def _absent(self, step: TimeStep) -> Array:
+        if step.alive is None or self.team.constants.get("dead_share_rewards"):
+            return jnp.zeros_like(step.terminated)
+        return ~step.alive
+
+    def _rows(self, step: TimeStep, was_absent: Array) -> TimeStep:
+        """One row of the team as [A] rows."""
+        if self.team.state is None:
+            each = (jax.tree.map(lambda x, i=i: x[i], step.obs) for i in range(self.size))
+            shared: PyTree = tuple(each)
+        else:  # an export goes without it: only the critic reads it
+            shared = step.labels.get("state", spaces.zeros(self.team.state))
+        shared = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.size, *x.shape)), shared)
+        completed = step.labels.get("completed", False)
+        return TimeStep(
+            obs=self._entries(step.obs, jnp.arange(self.size, dtype=jnp.int32), shared),
+            first=step.first | was_absent | completed,
+            last=step.last | step.terminated | self._absent(step),
+            reward=step.reward,
+            terminated=step.terminated | completed,
+            action_mask=step.action_mask,
+        )
+
+    def _entries(self, own: PyTree, index: Any, shared: PyTree) -> dict[str, PyTree]:
+        entries = (own if isinstance(own, dict) else {"obs": own}) | {INDEX: index}
+        return entries | {GLOBAL: shared} if self.central else entries
+
+
+def members(agent: Any, spec: Spec) -> Alone:
+    """How this agent sees this environment."""
+    return Alone(spec) if spec.agents is None else Members(spec, is_central(agent))
+
+
+def is_central(agent: Any) -> bool:
+    return getattr(agent, "critic", None) == "central"
+
+
+def _folded(tree: PyTree, axis: int) -> Any:
+    return jax.tree.map(lambda x: jax.lax.collapse(x, axis, axis + 2), tree)

@@ -1,0 +1,1 @@
+"""What to run: settings from their layers, the runs of a sweep, and this machine's choices."""

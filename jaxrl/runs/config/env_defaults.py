@@ -1,0 +1,91 @@
+"""The options of an environment that nobody chose. A library's update may change them."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxrl.envs.options import arguments_of
+from jaxrl.envs.registry import make_env
+from jaxrl.envs.suites import suite_named
+from jaxrl.envs.suites.envpool import EnvpoolEnv
+from jaxrl.envs.suites.gymnax import GymnaxEnv, parameter_values
+from jaxrl.envs.wrappers import EnvWrapper
+from jaxrl.envs.wrapping import Wrapping
+from jaxrl.importing import import_named
+from jaxrl.runs.output.display import warn
+from jaxrl.settings import settings_of
+from jaxrl.types import Env
+
+
+def env_defaults(source: Any, made: Env, chosen: Collection[str]) -> dict[str, Any]:
+    """Every option but the `chosen`, of an environment that was `made` from this source."""
+    found = _declared(source)
+    if not _is_registered(source):
+        found = _options_of(made) | found
+    return {name: value for name, value in found.items() if name not in chosen}
+
+
+def former_defaults(name: str, recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """The recorded defaults that are defaults no longer, and so have to be given as options."""
+    today = _declared(name) if recorded else {}
+    for key in recorded.keys() - today.keys() if _is_registered(name) else ():
+        warn(
+            f"{name} has no option {key}, which the config's [env_defaults] lists. Leaving it out."
+        )
+    # As text, 8.0 equals "8.0", and NaN itself.
+    changed = {
+        key: value
+        for key, value in recorded.items()
+        if key in today and value != today[key] and str(value) != str(today[key])
+    }
+    for key, value in changed.items():
+        warn(f"The default of {key} in {name} is {today[key]}. Keeping the config's {value}.")
+    return changed
+
+
+def _is_registered(source: Any) -> bool:
+    return isinstance(source, str) and (":" not in source or suite_named(source) is not None)
+
+
+def _declared(source: Any) -> dict[str, Any]:
+    """The defaults that hold whatever else is chosen. A user's factory is not called for them."""
+    if not _is_registered(source):
+        factory = import_named(source, "factory") if isinstance(source, str) else source
+        return _plain(arguments_of(factory)) if callable(factory) else {}
+    if suite := suite_named(source):
+        adapter = suite.adapter()
+        return _plain(adapter.defaults(adapter.find(source.partition(":")[2])))
+    env = _unwrapped(make_env(source))
+    arguments = arguments_of(type(env.env)) if isinstance(env, GymnaxEnv) else {}
+    return _options_of(env) | _plain(arguments)
+
+
+def _options_of(env: Env) -> dict[str, Any]:
+    env = _unwrapped(env)
+    if isinstance(env, GymnaxEnv):
+        return _plain(parameter_values(env.params))
+    if isinstance(env, EnvpoolEnv):
+        return _plain(env.options)
+    return _plain({name: getattr(env, name) for name in settings_of(type(env))})
+
+
+def _unwrapped(env: Env) -> Env:
+    return _unwrapped(env.env) if isinstance(env, EnvWrapper) else env
+
+
+def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that a config can hold, as it holds them. The wrappers' names are settings there."""
+    written = {
+        name: _written(x) for name, x in options.items() if name not in settings_of(Wrapping)
+    }
+    return {name: value for name, value in written.items() if value is not None}
+
+
+def _written(value: Any) -> Any:
+    if getattr(value, "shape", None) == ():
+        return np.asarray(value).item()
+    if isinstance(value, list | tuple):
+        items = [_written(item) for item in value]
+        return None if None in items else items
+    return "none" if value is None else value if type(value) in (bool, int, float, str) else None

@@ -1,0 +1,180 @@
+"""Suits a run to this machine: how many devices it takes, and which speed tricks."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import tomli_w
+
+from jaxrl import spaces
+from jaxrl.agents import AGENTS
+from jaxrl.envs.registry import env_names
+from jaxrl.errors import BadInput
+from jaxrl.runs.config.layers import Config, Run, read_config
+from jaxrl.runs.output.display import warn
+from jaxrl.runs.store.folder import write_whole
+from jaxrl.settings import parse_values, settings_of
+from jaxrl.training.checks import check
+from jaxrl.training.collectors import collector_for
+from jaxrl.training.stacking import select, stack
+from jaxrl.training.trainer import count_of, step_size
+from jaxrl.tuning.choice import PLAIN, Tuning, current, variants
+from jaxrl.tuning.devices import free_devices, worth_splitting
+
+TUNED = ("tuning", "precision", "devices")  # what `jaxrl bench --tune` decides
+
+
+def devices_for(config: Config, runs: list[Run], steps: float | None = None) -> int:
+    """The devices for runs that train together: as asked, or as many as are faster.
+
+    Args:
+        steps: The length to plan for, in place of the config's.
+    """
+    settings, run = config.run, runs[0]
+    if settings.devices is not None and not settings.auto_devices:
+        return settings.devices
+    collector = collector_for(run.env)
+    most = collector.free_devices(settings.devices)
+    if most is None:
+        return collector.choose_devices(None, len(runs))[0]
+    if most > len(runs) and may_split(config, run):
+        # One run's recorded number is a choice. For a sweep it is the most that a group took.
+        is_chosen = settings.devices is not None and len(runs) == config.run_count
+        worth = most if is_chosen else _worth_splitting(run, steps or settings.steps)
+        for devices in range(min(most, worth), len(runs), -1):
+            if _divides(run, settings.steps, devices):
+                return devices
+    return min(most, len(runs))
+
+
+def may_split(config: Config, run: Run) -> bool:
+    """Only our own agents are known to average over `axis_name` wherever they must."""
+    return config.agent in AGENTS and (config.env in env_names() or not _calls_python(run))
+
+
+def with_devices_resumed(config: Config, groups: list[list[int]] | None) -> Config:
+    """With no choice on record no run was split, and none is now. Missing devices are left out."""
+    existing = jax.device_count()
+    if config.run.devices is None and free_devices(None):
+        smallest = min(map(len, groups or [[0]]))
+        return config.updated(devices=min(smallest, existing), auto_devices=True)
+    if (config.run.devices or 1) > existing:
+        return config.updated(auto_devices=True)
+    return config
+
+
+def with_choices_recorded(config: Config, devices: list[int]) -> Config:
+    """Writes down what was left open, so that the config repeats the run on any machine.
+
+    `devices` are those that each group takes.
+    """
+    config = config.updated(
+        tuning="plain" if current() == PLAIN else config.run.tuning or "default"
+    )
+    if config.run.devices is None:
+        config = config.updated(devices=max(devices), auto_devices=True)
+    return config
+
+
+def without_choices(table: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config, with what `with_choices_recorded` wrote left open again."""
+    chosen = ["tuning", "auto_devices", *["devices"] * (table.get("auto_devices") is True)]
+    if table.get("precision") == "float32":
+        chosen.append("precision")
+    return {name: value for name, value in table.items() if name not in chosen}
+
+
+def warn_of_missing_devices(config: Config) -> None:
+    if config.run.auto_devices and (used := config.run.devices or 1) > jax.device_count():
+        warn(f"The run used {used} devices, but there are fewer here. Going on with those.")
+
+
+def tuning_for(config: Config, platform: str | None = None) -> Tuning:
+    """The tricks that the config names. Those meant for other hardware give way to the default."""
+    name, known = config.run.tuning, variants(platform)
+    if name is None or current() == PLAIN:
+        return known["default"] if platform else current()
+    if name not in known and "tuning" in config.flagged:
+        raise BadInput(f"The tuning {name} is for other hardware. Choose from: {', '.join(known)}.")
+    if name not in known:
+        warn(f"The tuning {name} is for other hardware. Going on with the default.")
+    tuning = known.get(name, known["default"])
+    if jax.process_count() > 1 and tuning.options not in ((), known["default"].options):
+        raise BadInput(f"Several processes cannot take the options of {name}. Use XLA_FLAGS.")
+    return tuning
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
+
+
+def store_winner(config: Config, winner: Mapping[str, Any]) -> Path:
+    path = _winner_path(config)
+    write_whole(path, tomli_w.dumps(winner))
+    return path
+
+
+def with_winner(config: Config) -> Config:
+    """Applies what `jaxrl bench --tune` stored for this program, to the settings left open."""
+    # Each host of a cluster has its own cache, and all must compile the same program.
+    is_open = config.run.tuning is None and current() != PLAIN and jax.process_count() == 1
+    if not is_open or not (path := _winner_path(config)).exists():
+        return config
+    known = settings_of(type(config.run)) | settings_of(type(config.prototype))
+    stored = read_config(path)
+    try:
+        winner = parse_values({name: known[name] for name in TUNED if name in known}, stored)
+    except BadInput as error:
+        raise BadInput(f"{path} is damaged. {error} Remove it, or tune again.") from None
+    winner = {name: value for name, value in winner.items() if name not in config.given}
+    shown = ", ".join(f"{name} {value}" for name, value in winner.items())
+    warn(f"Using what `jaxrl bench --tune` found: {shown}. `--tuning default` leaves it out.")
+    return config.with_values(winner | ({"auto_devices": True} if "devices" in winner else {}))
+
+
+def _winner_path(config: Config) -> Path:
+    """One file for each machine and compiled program, so float settings and steps do not count."""
+    shaping = {
+        name: value
+        for name, value in config.program_settings().items()
+        if name not in TUNED and not isinstance(value, float)
+    }
+    machine = jax.__version__, jax.devices()[0].device_kind, jax.device_count()
+    program = (
+        config.agent,
+        config.env,
+        sorted(config.env_options.items()),
+        shaping,
+        config.run_count,
+    )
+    name = hashlib.sha256(repr((machine, program)).encode()).hexdigest()[:16]
+    return cache_folder() / "tuned" / f"{name}.toml"
+
+
+def _worth_splitting(run: Run, steps: float) -> int:
+    check(run.agent, run.env)
+    agent, env = select(stack([(run.agent, run.env)]), 0)  # as a program will trace them
+    passes = count_of(run.agent, "epochs") * (run.env.spec.agents or 1)
+    return worth_splitting(*step_size(agent, env), passes * steps)
+
+
+def _calls_python(run: Run) -> bool:
+    """Whether the environment has side effects, which splitting it would reorder or break."""
+
+    def play(key: jax.Array) -> Any:
+        action = spaces.zeros(run.env.spec.action, *filter(None, [run.env.spec.agents]))
+        return run.env.step(run.env.reset(key, 0.0)[0], action, key, 0.0)
+
+    return bool(jax.make_jaxpr(play)(jax.random.key(0)).effects)
+
+
+def _divides(run: Run, steps: int, devices: int) -> bool:
+    try:
+        for stage in run.agent.stages(steps):
+            check(stage.agent, run.env, devices)
+    except BadInput:
+        return False
+    return True

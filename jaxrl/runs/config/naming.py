@@ -1,0 +1,98 @@
+"""The names under which a config holds its agent and environment, and which may be trusted."""
+
+import inspect
+from typing import Any
+
+from jaxrl.agents import AGENTS, WRAPPERS
+from jaxrl.envs.registry import names_code
+from jaxrl.errors import BadInput, unknown
+from jaxrl.importing import import_named
+from jaxrl.settings import settings_of
+from jaxrl.types import Agent
+
+AgentSource = str | Agent | type[Agent]
+_FROM_PYTHON = "from Python: "  # stands for an agent or environment that no name describes
+
+
+def is_own_agent(name: Any) -> bool:
+    """Whether this name stands for a user's code: my_module:Class, or an object from Python."""
+    return isinstance(name, str) and ":" in name
+
+
+def agent_class(name: str) -> type[Agent]:
+    """One of ours by its name, or a user's by my_module:Class."""
+    if name in AGENTS:
+        return AGENTS[name]
+    if not is_own_agent(name):
+        raise unknown("agent", name, AGENTS)
+    found = import_named(name, "Class")
+    if not (isinstance(found, type) and issubclass(found, Agent)):
+        raise BadInput(f"{name} is not an agent's class. Name a subclass of jaxrl.types.Agent.")
+    return found
+
+
+def unwrapped(agent: AgentSource) -> tuple[str, Agent, dict[str, Any]]:
+    """An agent's name, the agent without its wrappers, and the settings of an agent object."""
+    if isinstance(agent, str):
+        return agent, _with_defaults(agent_class(agent)), {}
+    if isinstance(agent, type):
+        return *unwrapped(_with_defaults(agent))[:2], {}
+    values: dict[str, Any] = {}
+    inner: Any = agent
+    for switch, wrapper in reversed(WRAPPERS.items()):
+        values[switch] = type(inner) is wrapper
+        if values[switch]:
+            values |= {f"{switch}_{name}": getattr(inner, name) for name in settings_of(wrapper)}
+            inner = inner.agent
+    own = {name: getattr(inner, name) for name in settings_of(type(inner))}
+    names = [name for name, cls in AGENTS.items() if cls is type(inner) and cls(**own) == inner]
+    return names[0] if names else _FROM_PYTHON + type(inner).__name__, inner, values | own
+
+
+def lineage(cls: type[Agent]) -> tuple[str | None, set[str]]:
+    """The nearest of our agents among a class and its parents, whose presets it takes, and the
+    settings that it declares itself, which a tuned preset leaves alone."""
+    names, declared = {ours: name for name, ours in AGENTS.items()}, set[str]()
+    for parent in cls.__mro__:
+        if parent in names:
+            return names[parent], declared
+        declared |= set(inspect.get_annotations(parent))
+    return None, declared
+
+
+def env_name(env: Any) -> str:
+    if isinstance(env, str):
+        return env
+    return _FROM_PYTHON + getattr(env, "__name__", type(env).__name__)
+
+
+def agent_from_file(name: Any) -> str:
+    """The name, if using it runs no code of the file's choosing."""
+    if not isinstance(name, str):
+        raise BadInput(f"No agent is named. Give one of: {', '.join(AGENTS)}.")
+    if is_own_agent(name):
+        raise _is_code("agent", name, "--agent my_module:Class (in Python, pass agent=)")
+    return name
+
+
+def env_from_file(name: Any) -> str:
+    """The name, if using it runs no code of the file's choosing."""
+    if not isinstance(name, str):
+        raise BadInput("No environment is named. Give --env; `jaxrl list` shows the choices.")
+    if name.startswith(_FROM_PYTHON) or names_code(name):
+        raise _is_code("environment", name, "--env (env= in Python)")
+    return name
+
+
+def _is_code(kind: str, name: str, how: str) -> BadInput:
+    return BadInput(
+        f"The {kind} {name!r} is code, which a file is not allowed to run. "
+        f"If you trust it, give it again with {how}."
+    )
+
+
+def _with_defaults(cls: type[Agent]) -> Agent:
+    try:
+        return cls()
+    except TypeError as error:
+        raise BadInput(f"{error}. Give every field a default, or pass an object.") from None

@@ -1,0 +1,102 @@
+"""From a configuration to runs, and from runs to the groups that train together."""
+
+import itertools
+import json
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxrl.errors import BadInput
+from jaxrl.runs.config.layers import Config, Run
+from jaxrl.runs.config.machine import devices_for
+from jaxrl.training.checks import check
+from jaxrl.training.collectors import collector_for
+from jaxrl.training.evaluation import check_playable
+from jaxrl.training.overlapped import program_for
+from jaxrl.training.program import Program
+from jaxrl.training.trainer import iterations_for
+from jaxrl.tuning.memory import device_memory, separate_memories
+from jaxrl.types import AgentState, Env, Stage
+
+MAX_RUNS = 100_000
+
+
+class Placement(NamedTuple):
+    """A group of runs, and the number of devices that they train on."""
+
+    runs: list[Run]
+    devices: int
+
+    @property
+    def numbers(self) -> list[int]:
+        return [run.number for run in self.runs]
+
+
+def list_runs(config: Config) -> list[Run]:
+    """Every combination of the swept values, each with every seed."""
+    settings = config.run
+    if (count := config.run_count) > MAX_RUNS:
+        raise BadInput(f"{count} runs are over the limit of {MAX_RUNS}. Sweep fewer values.")
+    runs: list[Run] = []
+    envs: dict[str, Env] = {}  # equal environments must be one object to share a program
+    for values in itertools.product(*config.sweep.values()):
+        overrides = dict(zip(config.sweep, values, strict=True))
+        options = json.dumps(config.env_arguments(overrides), default=repr)
+        if options not in envs:
+            envs[options] = config.make_env(overrides)
+        agent = config.make_agent(overrides)
+        for seed in range(settings.seed, settings.seed + settings.seeds):
+            runs.append(Run(len(runs), seed, overrides, agent, envs[options]))
+    return runs
+
+
+def stage_programs(runs: list[Run], steps: int, devices: int | None) -> list[tuple[Stage, Program]]:
+    """The stages of one group, each with the program that trains it."""
+    envs, seeds = [run.env for run in runs], [run.seed for run in runs]
+    return [
+        (stages[0], program_for([stage.agent for stage in stages], envs, seeds, devices))
+        for stages in zip(*(run.agent.stages(steps) for run in runs), strict=True)
+    ]
+
+
+def make_groups(config: Config, runs: list[Run]) -> list[Placement]:
+    """Checks the runs, and groups those that can share a program and fit in memory together."""
+    settings = config.run
+    alike: dict[Any, list[Run]] = {}
+    for run in runs:
+        if run.seed == settings.seed:
+            check(run.agent, run.env)
+        alike.setdefault(jax.tree.structure((run.agent, run.env)), []).append(run)
+    groups = []
+    for similar in alike.values():
+        size = min(settings.wave_size or len(similar), collector_for(similar[0].env).max_runs)
+        largest = place(config, similar[:size], evaluated=False)
+        programs = stage_programs(largest.runs, settings.steps, largest.devices)
+        needed = max(program.footprint() for _, program in programs)
+        first = programs[0][1]
+        # Split over devices, a run takes its footprint on each of them.
+        needed *= first.sharding.parts_of_a_run
+        memories = separate_memories(first.devices)
+        size = min(size, max(1, device_memory() * memories // (2 * needed + 1)))
+        groups += [similar[start : start + size] for start in range(0, len(similar), size)]
+    return [place(config, group) for group in groups]
+
+
+def place(
+    config: Config, runs: list[Run], evaluated: bool = True, steps: float | None = None
+) -> Placement:
+    """Chooses a group's devices. Raises `BadInput` unless every stage suits them.
+
+    Args:
+        evaluated: Also check that the runs can be evaluated together.
+        steps: The length to plan for, in place of the config's.
+    """
+    settings, env, wanted = config.run, runs[0].env, devices_for(config, runs, steps)
+    devices, splits_envs = collector_for(env).choose_devices(wanted, len(runs))
+    for stage in runs[0].agent.stages(settings.steps):
+        check(stage.agent, env, devices if splits_envs else 1)
+        iterations_for(stage.agent, env, stage.steps)
+    if evaluated:
+        episodes = settings.eval_episodes or env.eval_episodes
+        check_playable(runs[0].agent, AgentState(env.spec, None), env, episodes * len(runs))
+    return Placement(runs, wanted)

@@ -1,0 +1,1 @@
+"""Training in chunks, with the host's work between them."""

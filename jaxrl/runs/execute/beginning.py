@@ -1,0 +1,66 @@
+"""Where a group begins: at a checkpoint, at another folder's agent, or at nothing."""
+
+from jaxrl.errors import BadInput
+from jaxrl.runs.config.layers import Run
+from jaxrl.runs.config.plan import Placement, stage_programs
+from jaxrl.runs.execute.session import Session
+from jaxrl.runs.store.checkpoints import Checkpoints
+from jaxrl.runs.store.edits import check_suits
+from jaxrl.runs.store.fine_tuning import Transfer
+from jaxrl.runs.store.progress import Progress
+from jaxrl.runs.store.reuse import reused_state
+from jaxrl.training.program import Program
+from jaxrl.training.stacking import stack
+from jaxrl.types import Stage
+
+Stages = list[tuple[Stage, Program]]
+
+
+def check_sources(session: Session, groups: list[Placement]) -> None:
+    """Refuses an unsuitable `reuse` or `init_from`, before the folder is made."""
+    settings = session.config.run
+    if settings.reuse is not None and settings.init_from is not None:
+        raise BadInput("init_from takes the earlier stages' work too. Leave reuse out.")
+    if settings.reuse is not None:
+        reused_state(session.config, [run for group in groups for run in group.runs])
+    if settings.init_from is not None:
+        for runs, devices in groups:
+            _transfer(session, runs, stage_programs(runs, settings.steps, devices))
+
+
+def beginning(
+    session: Session, runs: list[Run], stages: Stages, checkpoints: Checkpoints
+) -> Progress:
+    """It writes nothing."""
+    config, programs = session.config, [program for _, program in stages]
+    if (saved := checkpoints.restore(session.warn)) is not None:
+        check_suits(saved, session.folder, config, [run.number for run in runs], session.warn)
+        return Progress.from_saved(saved, programs, session.warn)
+    last, (stage, program) = len(stages) - 1, stages[-1]
+    if config.run.reuse is not None:
+        previous = stack([reused_state(config, runs)] * len(runs))
+        return Progress.at_start(program.init(last, stage, previous), last)
+    if config.run.init_from is not None:
+        transfer = _transfer(session, runs, stages)
+        session.warn(transfer.report())
+        program.start_compiling()
+        return Progress.at_start(transfer.applied(program.init(last)), last)
+    programs[0].start_compiling()
+    return Progress.at_start(programs[0].init())
+
+
+def clear_after(
+    session: Session, runs: list[Run], progress: Progress, checkpoints: Checkpoints
+) -> None:
+    """Sets aside all that was recorded after `progress`, which is about to be trained again."""
+    assert session.logs is not None
+    for update in checkpoints.updates():
+        if update > progress.update:
+            kept = session.folder.set_aside(checkpoints.path / str(update), move=True)
+            session.warn(f"The damaged checkpoint is now {kept}.")
+    checkpoints.prune()
+    session.logs.rewind([run.number for run in runs], progress)
+
+
+def _transfer(session: Session, runs: list[Run], stages: Stages) -> Transfer:
+    return Transfer(session.source, stages[-1][1], [run.seed for run in runs], len(stages) > 1)

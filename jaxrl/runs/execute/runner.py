@@ -1,0 +1,196 @@
+"""`run` and `resume`: training with a run folder."""
+
+import contextlib
+import dataclasses
+import os
+from typing import Any
+
+import jax
+
+from jaxrl.envs.registry import names_code
+from jaxrl.errors import BadInput
+from jaxrl.runs.config.layers import Config, Run, read_config, resolve
+from jaxrl.runs.config.machine import (
+    tuning_for,
+    warn_of_missing_devices,
+    with_choices_recorded,
+    with_devices_resumed,
+    with_winner,
+)
+from jaxrl.runs.config.naming import AgentSource
+from jaxrl.runs.config.plan import Placement, list_runs, make_groups, place
+from jaxrl.runs.execute.beginning import check_sources
+from jaxrl.runs.execute.group import Group
+from jaxrl.runs.execute.session import Callback, Session
+from jaxrl.runs.execute.stopping import Stop, largest, stop_requests
+from jaxrl.runs.output.display import Display, warn
+from jaxrl.runs.output.plotting import draw_own_curve
+from jaxrl.runs.output.tracking import Tracking, check_tracker
+from jaxrl.runs.store.edits import check_not_deleted
+from jaxrl.runs.store.folder import Folder, write_whole
+from jaxrl.runs.store.logs import Logs
+from jaxrl.runs.store.summary import Summary
+from jaxrl.tuning.choice import using
+
+_LOG_ROWS = 100
+
+
+def run(
+    agent: AgentSource | None,
+    env: Any,
+    out: str | os.PathLike[str],
+    *,
+    preset: str | None = None,
+    config: str | os.PathLike[str] | None = None,
+    callback: Callback | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Does what `jaxrl train` does, and returns the summary. See each run's "status" in it.
+
+    Args:
+        agent: A name, which brings the tuned preset; "my_module:Class" or the class itself; or an
+            agent, which keeps its own settings.
+        env: Whatever `make_env` takes. With `config`, this and `agent` may be None.
+        out: The run folder, which must not hold a run yet.
+        callback: Gets each row of metrics.csv as a dict, with "steps_per_second" added. It may
+            raise `Stop`. Any other exception also stops and saves the run, and is then passed on.
+        settings: The command line's flags by their Python names, such as `steps` or `gamma`, and
+            the dicts `env_options` and `sweep`.
+    """
+    folder = Folder(out)
+    folder.check_name()
+    folder.check_unused()
+    file = None if config is None else read_config(os.fspath(config))
+    flags = {k: os.fspath(x) if isinstance(x, os.PathLike) else x for k, x in settings.items()}
+    resolved = with_winner(resolve(agent, env, preset=preset, file=file, flags=flags))
+    if resolved.run.log_every is None:
+        resolved = resolved.updated(log_every=-(-resolved.run.steps // _LOG_ROWS))
+    runs = _checked_runs(resolved)
+    with using(tuning_for(resolved)):
+        groups = make_groups(resolved, runs)
+        resolved = with_choices_recorded(resolved, [group.devices for group in groups])
+        resolved = resolved.with_env_defaults(runs[0].env)
+        session = Session(resolved, folder, Display(quiet), callback)
+        check_sources(session, groups)
+        return _execute(session, runs, groups, is_new=True)
+
+
+def resume(
+    folder: str | os.PathLike[str],
+    *,
+    steps: int | None = None,
+    devices: int | None = None,
+    env: Any = None,
+    agent: AgentSource | None = None,
+    callback: Callback | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Goes on from the latest checkpoint, and returns the summary.
+
+    Args:
+        steps: A new total. Schedules continue as if it had been the total all along.
+        devices: Another number of devices.
+        env: Needed again if the environment is your own code; `agent` likewise.
+    """
+    paths = Folder(folder)
+    config, stored = paths.read_config(agent, env), paths.read_table()
+    config = _on_the_same_env(config, stored.get("env"), env)
+    if not isinstance(agent, str):
+        config = dataclasses.replace(config, agent=stored.get("agent", config.agent))
+    if steps is not None:
+        config = config.updated(steps=steps)
+    numbers = paths.read_groups(config.run_count, warn)
+    if devices is None:
+        config = with_devices_resumed(config, numbers)
+    else:
+        config = config.updated(devices=devices, auto_devices=False)
+    runs = _checked_runs(config)
+    if isinstance(config.env_source, str):
+        config = config.with_env_defaults(runs[0].env)
+    with using(tuning_for(config)):
+        groups = [place(config, [runs[number] for number in each]) for each in numbers or []]
+        groups = groups or make_groups(config, runs)
+        return _execute(Session(config, paths, Display(quiet), callback), runs, groups, False)
+
+
+def _on_the_same_env(config: Config, stored: Any, given: Any) -> Config:
+    """Only a factory may go by another name, as it does when its module has moved."""
+    if not isinstance(given, str):
+        return dataclasses.replace(config, env=stored)
+    if given != stored and not (names_code(given) and names_code(str(stored))):
+        raise BadInput(f"This run trains on {stored}, so it cannot go on with {given}.")
+    return config
+
+
+def _checked_runs(config: Config) -> list[Run]:
+    if config.run.track is not None:
+        check_tracker(config.run.track, config.run_count)
+    runs = list_runs(config)
+    warn_of_missing_devices(config)
+    return runs
+
+
+def _execute(
+    session: Session, runs: list[Run], groups: list[Placement], is_new: bool
+) -> dict[str, Any]:
+    config, folder, text = session.config, session.folder, session.config_text
+    numbers, writes = [group.numbers for group in groups], jax.process_index() == 0
+    session.display.quiet |= not writes
+    with contextlib.ExitStack() as stack:
+        session.stop = stack.enter_context(stop_requests())
+        if not is_new:
+            check_not_deleted(folder, numbers)
+        largest(0)  # every process has checked the folder before the first one writes to it
+        if writes:
+            stack.enter_context(folder.locked())
+            if is_new:
+                folder.check_unused()
+                write_whole(folder.config, text)
+            session.logs = Logs(folder, config, session.warn)
+            if config.run.track is not None:
+                session.tracking = Tracking(config.run.track, folder, config, runs)
+        stack.callback(session.close)
+        summary = Summary(config, runs, folder if writes else None, session.warn)
+        for number, placement in enumerate(groups):
+            title = f"{config.agent} {config.env}"
+            title += f" group {number + 1}/{len(groups)}" if len(groups) > 1 else ""
+            group = Group(session, number, placement, title)
+            # Only now is it certain that the checkpoint suits these settings.
+            if writes and number == 0:
+                folder.write_plan(text, numbers, session.warn)
+            goes_on = _train(session, group, summary)
+            if not goes_on or largest(session.raised is not None)[0]:
+                break
+        if writes and (goes_on or isinstance(session.raised, Stop)):
+            draw_own_curve(folder)
+    if not isinstance(session.raised, Stop | None):
+        raise session.raised
+    return summary.table
+
+
+def _train(session: Session, group: Group, summary: Summary) -> bool:
+    """Trains one group and records how it ended. Returns whether it is over."""
+    progress = group.progress
+    if group.has_work:
+        summary.enter(group.runs, progress, "interrupted")
+        summary.write()
+    else:
+        session.display.say(f"{group.title} has had all its steps. --steps sets a larger total.")
+    is_over = group.train()
+    session.display.end()
+    raised, scores = session.raised, {}
+    is_scored = isinstance(raised, Stop) or (is_over and raised is None)
+    has_agent = progress.stage == len(group.stages) - 1 and progress.iteration > 0
+    if is_scored and has_agent and progress.healthy.any():
+        scores = group.final_scores()
+        is_over &= bool(scores)
+    status = "finished" if is_over and scores else "interrupted" if raised is None else "stopped"
+    summary.enter(group.runs, progress, status, scores)
+    summary.add_timings(progress)
+    if session.logs is not None:
+        session.logs.close()
+    summary.write()
+    if session.tracking is not None:
+        session.tracking.finish(summary.table)
+    return is_over

@@ -1,0 +1,71 @@
+"""What the groups of one call share, and all who hear of its rows."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable
+
+from jaxrl.runs.config.layers import Config
+from jaxrl.runs.execute.stopping import Stop
+from jaxrl.runs.output.display import Display, warn
+from jaxrl.runs.output.tracking import Tracking
+from jaxrl.runs.store.fine_tuning import Source
+from jaxrl.runs.store.folder import Folder
+from jaxrl.runs.store.logs import Logs, Row
+
+Callback = Callable[[Row], object]
+
+
+@dataclasses.dataclass
+class Session:
+    """Only the first process has logs, and writes."""
+
+    config: Config
+    folder: Folder
+    display: Display
+    callback: Callback | None
+    logs: Logs | None = None
+    tracking: Tracking | None = None
+    stop: threading.Event = dataclasses.field(default_factory=threading.Event)
+    raised: Exception | None = None  # by the callback
+    advised: set[str] = dataclasses.field(default_factory=set)
+
+    @functools.cached_property
+    def config_text(self) -> str:
+        return self.config.to_toml()
+
+    @functools.cached_property
+    def warn(self) -> Callable[[str], None]:
+        """Says each thing once, however many groups it is true of."""
+        return functools.cache(warn)
+
+    @functools.cached_property
+    def source(self) -> Source:
+        assert self.config.run.init_from is not None
+        return Source(self.config.run.init_from, self.warn)
+
+    def advise(self, advice: dict[str, str]) -> None:
+        """Says the first that comes up on each topic."""
+        for topic in advice.keys() - self.advised:
+            self.advised.add(topic)
+            warn(advice[topic])
+
+    def log(self, rows: list[Row], steps_per_second: float) -> None:
+        """An exception from the callback asks for a stop, and waits until the run is saved."""
+        assert self.logs is not None
+        timed = self.logs.write(rows, steps_per_second)
+        if self.tracking is not None:
+            self.tracking.write(timed)
+        for row in timed:
+            if self.callback is not None and isinstance(self.raised, Stop | None):
+                try:
+                    self.callback(row)
+                except Exception as error:
+                    self.raised = error
+                    self.stop.set()
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for each in (self.display.end, *(x.close for x in (self.logs, self.tracking) if x)):
+                stack.callback(each)

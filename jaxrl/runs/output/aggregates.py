@@ -1,0 +1,67 @@
+"""Figures over several tasks, with stratified bootstrap intervals (Agarwal et al. 2021).
+
+Scores come as one vector for each task. Tasks count equally, whatever their numbers of runs.
+A resample is held as each run's share of its task, so the scores are sorted only once.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+RESAMPLES = 20_000
+_BATCH = 2_000_000  # shares in memory at once
+
+Shares = list[np.ndarray]  # [resamples, runs] for each vector of scores; rows sum to 1
+
+
+class Estimate(NamedTuple):
+    """A figure and its 95% interval, which is NaN if a task has only one run."""
+
+    value: float
+    low: float
+    high: float
+
+
+def interquartile_mean(scores: Sequence[ArrayLike]) -> Estimate:
+    """The mean of all N runs, without the lowest and the highest N // 4."""
+    tasks = [np.sort(np.asarray(each, float)) for each in scores]
+    pooled = np.concatenate(tasks)
+    order, cut = np.argsort(pooled), len(pooled) // 4 / len(pooled)
+
+    def statistic(shares: Shares) -> np.ndarray:
+        reached = np.cumsum(np.hstack(shares)[:, order], 1) / len(tasks)
+        kept = np.diff(np.clip(reached, cut, 1 - cut), prepend=cut)
+        return kept @ pooled[order] / kept.sum(1)
+
+    return _bootstrap(statistic, tasks)
+
+
+def improvement(scores: Sequence[ArrayLike], others: Sequence[ArrayLike]) -> Estimate:
+    """The chance that a run beats one of `others` on a random task. A tie counts half."""
+    ours, theirs = ([np.sort(np.asarray(x, float)) for x in each] for each in (scores, others))
+
+    def statistic(shares: Shares) -> np.ndarray:
+        chances = []
+        for x, y, x_shares, y_shares in zip(
+            ours, theirs, shares[: len(ours)], shares[len(ours) :], strict=True
+        ):
+            below = np.pad(np.cumsum(y_shares, 1), ((0, 0), (1, 0)))
+            beaten = below[:, np.searchsorted(y, x)] + below[:, np.searchsorted(y, x, "right")]
+            chances.append((x_shares * beaten / 2).sum(1))
+        return np.mean(chances, 0)
+
+    return _bootstrap(statistic, ours + theirs)
+
+
+def _bootstrap(statistic: Callable[[Shares], np.ndarray], vectors: list[np.ndarray]) -> Estimate:
+    """The percentile interval, with each vector resampled on its own. Equal input, equal output."""
+    even = [np.full(len(each), 1 / len(each)) for each in vectors]
+    value = float(statistic([shares[None] for shares in even])[0])
+    if min(map(len, vectors)) < 2:
+        return Estimate(value, np.nan, np.nan)
+    rng, size = np.random.default_rng(0), 1 + _BATCH // sum(map(len, vectors))
+    sizes = [min(size, RESAMPLES - done) for done in range(0, RESAMPLES, size)]
+    values = [statistic([rng.multinomial(len(p), p, n) / len(p) for p in even]) for n in sizes]
+    return Estimate(value, *np.percentile(np.concatenate(values), [2.5, 97.5]).tolist())

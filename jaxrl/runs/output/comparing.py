@@ -1,0 +1,164 @@
+"""`compare`: which method is better over several tasks, and how sure that is."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from jaxrl.agents import AGENTS
+from jaxrl.errors import BadInput, unknown
+from jaxrl.runs.output import aggregates
+from jaxrl.runs.output.comparison import Comparison
+from jaxrl.runs.output.figures import picture_format
+from jaxrl.runs.output.methods import (
+    Folders,
+    PathLike,
+    find_folders,
+    name_methods,
+    name_tasks,
+    read_variants,
+)
+from jaxrl.runs.output.scores import (
+    Cells,
+    Reference,
+    observed_range,
+    read_finals,
+    reference_ranges,
+    sort_finals,
+)
+
+MAX_METHODS = 64
+_ENOUGH_SEEDS = 10
+
+
+def compare(
+    folders: Folders,
+    out: PathLike | None = None,
+    *,
+    baseline: str | None = None,
+    reference: Reference | None = None,
+    metric: str = "return",
+    greedy: bool = False,
+    skip_unfinished: bool = False,
+    quiet: bool = False,
+) -> Comparison:
+    """Does what `jaxrl compare` does: prints the tables, draws `out`, and returns the figures.
+
+    Args:
+        folders: Run folders or folders of them, or a dict from a method's name to such.
+        baseline: The method to improve on. By default the first that is one of our agents by its
+            plain name, or else the first.
+        reference: For each task, the scores that count as 0 and 1, or a TOML file of them.
+        metric: A figure of the final evaluation, of which more is better.
+        greedy: Take the greedy policy's evaluation.
+        skip_unfinished: Leave out unfinished runs, in place of refusing them.
+    """
+    if out is not None:
+        picture_format(Path(out))
+    notes: list[str] = []
+    variants = [x for found in find_folders(folders) for x in read_variants(*found, notes.append)]
+    task_of = name_tasks(variants)
+    method_of = name_methods(task_of)
+    if (count := len({*method_of.values()})) > MAX_METHODS:
+        raise BadInput(f"{count} methods are over the limit of {MAX_METHODS}. Compare fewer.")
+    evaluation, metric = "eval_greedy" if greedy else "eval", metric.removeprefix("episode_")
+    finals = [x for variant in variants for x in read_finals(variant, evaluation, metric)]
+    cells = sort_finals(finals, method_of, task_of, skip_unfinished, notes)
+
+    methods = list(dict.fromkeys(method for method, _ in cells))
+    baseline = (
+        next((x for x in methods if x in AGENTS), methods[0]) if baseline is None else baseline
+    )
+    if baseline not in methods:
+        raise unknown("baseline", baseline, methods)
+    tasks = sorted({task for _, task in cells})
+    shared = _shared_tasks(cells, methods, tasks, notes)
+    notes += _doubts(cells, tasks)
+
+    runs_on = {t: [x for m in methods for x in cells.get((m, t), [])] for t in tasks}
+    seen = {task: observed_range(task, runs_on[task], metric) for task in tasks}
+    if reference is not None:
+        ranges = reference_ranges(reference, {t: runs_on[t][0].variant.results.env for t in shared})
+    else:
+        ranges = {task: seen[task] for task in shared} if len(shared) > 1 else {}
+    if level := [task for task, (low, high) in ranges.items() if low == high]:
+        notes.append(f"All runs have one score, which counts as 0, on {', '.join(level)}.")
+
+    ranked = {key: np.array([x.score for x in cell], float) for key, cell in cells.items()}
+    scores = {
+        m: {t: np.maximum(ranked[m, t], seen[t][0]) for t in tasks if (m, t) in cells}
+        for m in methods
+    }
+    comparison = Comparison(
+        metric=("greedy " if greedy else "") + metric,
+        tasks=shared,
+        ranges=ranges,
+        has_reference=reference is not None,
+        baseline=baseline,
+        iqm={
+            m: aggregates.interquartile_mean([_scaled(scores[m][t], ranges.get(t)) for t in shared])
+            for m in methods
+        },
+        improvement={
+            m: aggregates.improvement(*([ranked[x, t] for t in shared] for x in (m, baseline)))
+            for m in methods
+            if m != baseline
+        },
+        task_iqm={
+            m: {t: aggregates.interquartile_mean([x]) for t, x in scores[m].items()}
+            for m in methods
+        },
+        scores={m: {t: x.tolist() for t, x in scores[m].items()} for m in methods},
+        diverged={
+            m: {t: int((ranked[m, t] == -math.inf).sum()) for t in scores[m]} for m in methods
+        },
+        notes=notes,
+    )
+    if not quiet:
+        print(comparison)
+    if out is not None:
+        comparison.draw(out)
+    return comparison
+
+
+def _scaled(scores: np.ndarray, span: tuple[float, float] | None) -> np.ndarray:
+    return scores if span is None else (scores - span[0]) / (span[1] - span[0] or 1)
+
+
+def _shared_tasks(
+    cells: Cells, methods: list[str], tasks: list[str], notes: list[str]
+) -> list[str]:
+    """Those that every method has, since a mean over other tasks would be no comparison."""
+    missing = {task: [m for m in methods if (m, task) not in cells] for task in tasks}
+    lacks = "; ".join(f"{task} lacks {', '.join(x)}" for task, x in missing.items() if x)
+    if all(missing.values()):
+        raise BadInput(
+            f"No task has runs of every method: {lacks}. Train what is missing, or say which "
+            "folders are one method, as in `jaxrl compare mine=DIR mine=DIR base=DIR`."
+        )
+    if lacks:
+        notes.append(f"Left out of the figures over all tasks: {lacks}.")
+    return [task for task in tasks if not missing[task]]
+
+
+def _doubts(cells: Cells, tasks: list[str]) -> list[str]:
+    """What makes the comparison unfair or the intervals unsure."""
+    notes, unequal = [], []
+    for task in tasks:
+        budgets = [
+            (float(x[0].variant.settings["steps"]), m) for (m, t), x in cells.items() if t == task
+        ]
+        (least, poorest), (most, richest) = min(budgets), max(budgets)
+        if least < most:
+            unequal.append(f"on {task}, {richest} had {most:,.0f} steps and {poorest} {least:,.0f}")
+    if unequal:
+        notes.append(f"Unequal budgets: {'; '.join(unequal)}.")
+    (method, task), fewest = min(cells.items(), key=lambda item: len(item[1]))
+    if len(fewest) == 1:
+        notes.append(f"One seed gives no interval, as for {method} on {task}. Train with --seeds.")
+    elif len(fewest) < _ENOUGH_SEEDS:
+        notes.append(
+            f"With fewer than {_ENOUGH_SEEDS} seeds, intervals tend to be too narrow: "
+            f"{method} has {len(fewest)} on {task}."
+        )
+    return notes

@@ -1,0 +1,138 @@
+"""How far a group of runs has come: all that its checkpoint holds."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.errors import BadInput
+from jaxrl.runs.store.checkpoints import Checkpoints, Saved
+from jaxrl.runs.store.restoring import from_parts
+from jaxrl.runs.store.schema import Roles, by_path, to_parts
+from jaxrl.training.chunk import Totals
+from jaxrl.training.program import Program
+from jaxrl.training.stacking import select
+from jaxrl.types import PyTree, TrainState
+
+
+@dataclasses.dataclass
+class Progress:
+    """Arrays and lists have one entry for each run of the group."""
+
+    latest: TrainState  # a diverged run keeps its last good state
+    best: TrainState
+    best_scores: list[float | None]
+    faults: list[dict[str, Any] | None]  # {"quantity", "update"} of a diverged run
+    stage: int = 0
+    iteration: int = 0  # within the stage
+    update: int = 0  # over all stages
+    # Each metric's [sums, weights] since the last log row.
+    totals: dict[str, list[list[float]]] = dataclasses.field(default_factory=dict)
+    compile_seconds: float = 0.0
+    train_seconds: float = 0.0
+
+    @staticmethod
+    def at_start(state: TrainState, stage: int = 0) -> "Progress":
+        runs = len(state.updates)
+        return Progress(state, state, [None] * runs, [None] * runs, stage)
+
+    @staticmethod
+    def from_saved(
+        saved: Saved, programs: list[Program], warn: Callable[[str], None]
+    ) -> "Progress":
+        """`programs` are those of the stages. `warn` hears of all that has to start again."""
+        record, told = saved.record, list[str]()
+        if record["stage"] >= len(programs) or record["stages"] not in (None, len(programs)):
+            raise BadInput(
+                f"{saved.path} is of an agent with other stages. Use the settings and the code "
+                "that it was trained with."
+            )
+        program = programs[record["stage"]]
+        template, fresh = program.template, functools.cache(program.init)
+        roles, order = Roles.of(program.agents, template), list(by_path(template))
+        latest, best = (
+            from_parts(saved.parts(which, roles, order), template, roles, fresh, told.append)
+            for which in ("latest", "best")
+        )
+        for text in dict.fromkeys(told):
+            warn(text)
+        return Progress(
+            latest,
+            best,
+            best_scores=record["best_scores"],
+            faults=record["faults"],
+            stage=record["stage"],
+            iteration=record["iteration"],
+            update=record["update"],
+            totals={name: [x["sums"], x["weights"]] for name, x in record["unlogged"].items()},
+            compile_seconds=record["compile_seconds"],
+            train_seconds=record["train_seconds"],
+        )
+
+    def save(
+        self,
+        checkpoints: Checkpoints,
+        programs: list[Program],
+        runs: list[int] | None = None,
+        config: str = "",
+    ) -> None:
+        """`runs` are their numbers in the folder, and `config` is the text of its config.toml."""
+        record = {
+            "stage": self.stage,
+            "stages": len(programs),
+            "iteration": self.iteration,
+            "update": self.update,
+            "compile_seconds": self.compile_seconds,
+            "train_seconds": self.train_seconds,
+            "runs": runs,
+            "best_scores": self.best_scores,
+            "faults": self.faults,
+            "unlogged": {name: {"sums": x[0], "weights": x[1]} for name, x in self.totals.items()},
+        }
+        roles = Roles.of(programs[self.stage].agents, self.latest)
+        states = {"latest": self.latest, "best": self.best}
+        parts = {which: to_parts(by_path(state), roles) for which, state in states.items()}
+        checkpoints.save(record, parts, config)
+
+    @property
+    def healthy(self) -> np.ndarray:
+        return np.array([fault is None for fault in self.faults])
+
+    @property
+    def env_steps(self) -> list[int]:
+        return [int(select(self.latest.env_steps, run)) for run in range(len(self.faults))]
+
+    def device_totals(self, names: list[str]) -> Totals:
+        runs = len(self.faults)
+        table = np.array([self.totals.get(name, np.zeros((2, runs))) for name in names], np.float32)
+        no_fault = np.zeros(runs, np.int32)
+        return Totals(table[:, 0].T, table[:, 1].T, no_fault, no_fault)
+
+    def keep_totals(self, names: list[str], totals: Totals) -> None:
+        table = np.stack([totals.sums.T, totals.weights.T], axis=1)
+        self.totals = dict(zip(names, table.tolist(), strict=True))
+
+    def take_means(self) -> dict[str, np.ndarray]:
+        """Each metric since the last call: a mean, but for the count of episodes."""
+        totals, self.totals = {k: np.array(v, np.float32) for k, v in self.totals.items()}, {}
+        with np.errstate(invalid="ignore"):
+            means = {name: sums / weights for name, (sums, weights) in totals.items()}
+        return {**means, "episodes": totals["episodes"][0].astype(np.int64)}
+
+    def enter_scores(self, scores: np.ndarray) -> np.ndarray:
+        """Records the scores that are their run's best so far, and tells which those are."""
+        records = np.array([-np.inf if score is None else score for score in self.best_scores])
+        better = self.healthy & (scores >= records)
+        for run in np.flatnonzero(better):
+            self.best_scores[run] = float(scores[run])
+        return better
+
+
+def where(chosen: np.ndarray, these: PyTree, others: PyTree) -> PyTree:
+    """Takes the `chosen` runs from `these` and the rest from `others`."""
+    if chosen.all() or not chosen.any():
+        return these if chosen.all() else others
+    return jax.tree.map(lambda x, y: np.where(chosen, x.T, y.T).T, these, others)

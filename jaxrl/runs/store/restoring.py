@@ -1,0 +1,110 @@
+"""From a checkpoint's parts to a state, for code that may have changed since it was written."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.errors import BadInput
+from jaxrl.runs.store.names import former_names, layers
+from jaxrl.runs.store.schema import (
+    ACTING,
+    ENVIRONMENTS,
+    EXPERIENCE,
+    OPTIMIZER,
+    PERSISTENT,
+    POLICY,
+    PROGRESS,
+    Parts,
+    Piece,
+    Roles,
+    by_path,
+    lay_out,
+)
+from jaxrl.training.loop import caught_up
+from jaxrl.types import CARRY, Counter, TrainState
+
+_ANEW = {
+    POLICY: "The environment's {} is made anew",
+    OPTIMIZER: "The optimiser {} starts again",
+    EXPERIENCE: "What {} kept of earlier steps, such as a replay, starts again",
+    ENVIRONMENTS: "Episodes start again",
+}
+
+
+def from_parts(
+    parts: Parts,
+    template: TrainState,
+    roles: Roles,
+    fresh: Callable[[], TrainState],
+    warn: Callable[[str], None],
+) -> TrainState:
+    """The state of all runs, in the structure of one run's `template`.
+
+    The agent's weights must fit. Whatever else is missing or does not fit comes from `fresh`, and
+    `warn` hears of it.
+    """
+    shapes, counts = by_path(template), parts[PROGRESS]
+    layout = lay_out({path: x.shape for path, x in shapes.items()}, roles)
+    pieces = [piece for each in layout.values() for piece in each]
+    former = _check_policy(pieces, parts[POLICY], warn)
+
+    def stored(piece: Piece) -> Any:
+        array = parts.get(piece.part, {}).get(former.get(piece.name, piece.name) + piece.slot)
+        return array if array is not None and array.shape[1:] == piece.shape else None
+
+    lost = {(piece.part, piece.unit): piece for piece in pieces if stored(piece) is None}
+    for (part, unit), piece in lost.items():
+        if unit == ACTING:  # the latest weights can play one window as well
+            continue
+        cause = f"has no {piece.name}{piece.slot} of shape {piece.shape}"
+        warn(f"{_ANEW[part].format(unit)}: the checkpoint {cause if part in parts else 'lost it'}.")
+    anew, runs = by_path(fresh()) if lost else {}, len(counts["updates"])
+
+    def leaf(path: tuple[str, ...], wanted: Any) -> np.ndarray:
+        if path not in layout:  # it is empty, or one of the counts
+            return np.zeros((runs, *wanted.shape), wanted.dtype)
+        if (layout[path][0].part, layout[path][0].unit) in lost:
+            return anew[path]
+        shares = [stored(piece).reshape(runs, -1) for piece in layout[path]]
+        joined = np.concatenate(shares, axis=1) if len(shares) > 1 else shares[0]
+        return joined.reshape(runs, *wanted.shape).astype(wanted.dtype, copy=False)
+
+    leaves = [leaf(path, wanted) for path, wanted in shapes.items()]
+    state = jax.tree.unflatten(jax.tree.structure(template), leaves)
+    high, low = (x.astype(np.int32) for x in np.divmod(counts["env_steps"], CARRY))
+    place: Any = counts["key"], counts["updates"], Counter(high, low)  # type: ignore[arg-type]
+    state = TrainState(state.agent, state.actors, *place, state.acting)  # type: ignore[call-arg]
+    return caught_up(state) if (EXPERIENCE, ACTING) in lost else state
+
+
+def _check_policy(
+    pieces: list[Piece], arrays: Mapping[str, np.ndarray], warn: Callable[[str], None]
+) -> dict[str, str]:
+    """Raises `BadInput` unless all of the agent's arrays are there. Returns their former names."""
+    wanted = {p.name: p.shape for p in pieces if p.part == POLICY and is_agents(p.name)}
+    stored = {name: x.shape[1:] for name, x in arrays.items() if is_agents(name)}
+    former = former_names(wanted, stored)
+    for name, shape in wanted.items():
+        if (found := stored.get(former.get(name, name))) != shape:
+            has = "lacks it" if found is None else f"has {found}"
+            raise BadInput(
+                f"The settings need {name} with shape {shape}, but the checkpoint {has}. Use the "
+                "config.toml, the code and the environment that it was trained with, or take what "
+                "fits into a new run with --init-from."
+            )
+    if former:
+        pairs = dict.fromkeys(
+            " from ".join(x.rpartition("/")[0] for x in p) for p in former.items()
+        )
+        warn(f"Layers have been renamed. By their shapes, taking {'; '.join(pairs)}.")
+    used = {former.get(name, name) for name in wanted}
+    if unused := layers({name: shape for name, shape in stored.items() if name not in used}):
+        warn(f"The agent has no place for the checkpoint's arrays in {', '.join(unused)}.")
+    return former
+
+
+def is_agents(name: str) -> bool:
+    """Whether an array of the policy belongs to the agent or its wrappers."""
+    return not name.startswith(f"{PERSISTENT}/")

@@ -1,0 +1,25 @@
+"""The checks that every agent must pass, for your own agent too.
+
+`Contract` loads on first use, so that `from jaxrl import *` needs no chex.
+"""
+
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+from jaxrl.importing import submodule
+
+if TYPE_CHECKING:
+    from jaxrl.testing.contract import Contract
+
+__all__ = ["Contract"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Contract":
+        return submodule(__name__, name)
+    if not importlib.util.find_spec("chex"):
+        raise ImportError(
+            "jaxrl.testing needs chex. "
+            "In the folder of jaxrl's source, run: pip install '.[testing]'"
+        )
+    return submodule(__name__, "contract").Contract

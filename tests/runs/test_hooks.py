@@ -1,0 +1,161 @@
+"""What connects a run to others: stopping it, starting from it, and its environment."""
+
+import shutil
+
+import chex
+import jax
+import optuna
+import pytest
+
+import jaxrl
+from experiments.tune_with_optuna import objective
+from jaxrl import BadInput, runs
+from jaxrl.agents import PPO, NormalizeObservations
+from jaxrl.runs.execute import runner
+from jaxrl.runs.store.checkpoints import Checkpoints
+from jaxrl.spaces import Box, Discrete
+from jaxrl.types import Spec
+from tests import tiny
+from tests.probes import Lottery
+from tests.tiny import ENV, outcome, rows, train
+
+pytestmark = pytest.mark.usefixtures("quick")
+
+
+class Wider(Lottery):
+    @property
+    def spec(self):
+        return Spec(Box((1,)), Discrete(3))
+
+
+def raising(error, update):
+    def callback(row):
+        if row["update"] == update:
+            raise error
+        return True
+
+    return callback
+
+
+def saved(folder):
+    return Checkpoints(folder / "checkpoints", 0).restore(pytest.fail).parts("latest", None)
+
+
+def test_stop_saves_and_evaluates_and_the_run_resumes_exactly(finished, tmp_path):
+    [run] = train(tmp_path, callback=raising(runs.Stop, 6))["runs"]
+    assert (run["status"], rows(tmp_path)[-1]["update"]) == ("stopped", "6")
+    assert run["eval"]["return"] > 0
+    with pytest.raises(KeyError, match="mine"):
+        runs.resume(tmp_path, env=ENV, quiet=True, callback=raising(KeyError("mine"), 12))
+    [run] = tiny.summary(tmp_path)["runs"]
+    assert (run["status"], run["eval"]) == ("stopped", None)
+    assert saved(tmp_path)["progress"]["updates"] == [12]
+    runs.resume(tmp_path, env=ENV, quiet=True)
+    assert outcome(tmp_path) == outcome(finished)
+
+
+def test_stop_on_a_groups_last_row_leaves_the_next_group_alone(tmp_path):
+    summary = train(tmp_path, seeds=2, wave_size=1, callback=raising(runs.Stop, 40))
+    assert [run["status"] for run in summary["runs"]] == ["finished", "interrupted"]
+    assert summary["runs"][1]["env_steps"] == 0
+
+
+def test_optuna_prunes_a_trial_and_its_run_is_saved(tmp_path):
+    study = optuna.create_study(direction="maximize")
+    for lower in (0, 100):
+        study.pruner = optuna.pruners.ThresholdPruner(lower=lower, n_warmup_steps=5)
+        study.enqueue_trial({"learning_rate": 3e-4})
+        study.optimize(lambda trial: objective(trial, tmp_path, ENV, **tiny.SETTINGS), n_trials=1)
+    assert [trial.state.name for trial in study.trials] == ["COMPLETE", "PRUNED"]
+    assert study.best_value == tiny.summary(tmp_path / "trial-0")["runs"][0]["eval"]["return"]
+    assert saved(tmp_path / "trial-1")["progress"]["updates"] == [6]
+
+
+def test_a_tracker_gets_every_row_and_the_end(tmp_path, monkeypatch):
+    calls = []
+
+    class Tracking:
+        def __init__(self, name, *_):
+            calls.append(name)
+
+        write, finish, close = calls.extend, calls.append, lambda _: calls.append("closed")
+
+    monkeypatch.setattr(runner, "Tracking", Tracking)
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    with pytest.raises(BadInput, match="needs the mlflow extra"):
+        train(tmp_path / "run", track="mlflow")
+    assert not (tmp_path / "run").exists()
+    monkeypatch.undo()
+    monkeypatch.setattr(runner, "Tracking", Tracking)
+    monkeypatch.setattr(runner, "check_tracker", lambda *_: None)
+    train(tmp_path, track="mlflow", callback=raising(runs.Stop, 6))
+    summary = runs.resume(tmp_path, env=ENV, quiet=True)
+    assert (calls.count("mlflow"), calls[-2:]) == (2, [summary, "closed"])
+    updates = [str(call["update"]) for call in calls if "update" in call]
+    assert updates == [row["update"] for row in rows(tmp_path)]
+
+
+def test_init_from_takes_what_fits_and_starts_the_rest_anew(copy, tmp_path, capsys):
+    source, out = saved(copy), tmp_path / "tuned"
+    train(out, env=Wider, init_from=copy, learning_rate=0, callback=raising(runs.Stop, 3))
+    told, tuned = capsys.readouterr().err, saved(out)
+    assert "anew: agent/model/policy/head/logits (kernel is (3, 3) here, (3, 2) there)\n" in told
+    weights = [name for name in source["policy"] if "/model/" in name and "logits" not in name]
+    assert len(weights) > 4
+    chex.assert_trees_all_equal(*([x["policy"][name] for name in weights] for x in (source, tuned)))
+    [steps], seen = tuned["progress"]["env_steps"], source["policy"]["normalize_observations/rows"]
+    assert steps <= 72
+    assert tuned["policy"]["normalize_observations/rows"] == seen + steps
+    assert tuned["policy"]["normalize_rewards/rows"] == steps
+    assert {x.item() for name, x in tuned["optimizer"].items() if name.endswith(".count")} == {6}
+    shutil.rmtree(copy)
+    assert runs.resume(out, env=Wider, quiet=True)["runs"][0]["status"] == "finished"
+
+
+def test_init_from_a_format_1_sweep_gives_each_seed_its_own(tmp_path):
+    source = tiny.ROOT / "tests" / "runs" / "format-1"
+    settings = {"config": source / "config.toml", "seed": 1, "seeds": 1, "steps": 24}
+    runs.run(None, None, tmp_path, init_from=source, learning_rate=0, quiet=True, **settings)
+    states = jaxrl.load(source, run=1)[1], jaxrl.load(tmp_path)[1]
+    chex.assert_trees_all_equal(*(x.agent.shared["inner"]["inner"]["model"].params for x in states))
+
+
+def test_init_from_refuses_if_no_weight_fits(finished, tmp_path):
+    agent = NormalizeObservations(PPO(hidden_sizes=(5,)))
+    with pytest.raises(BadInput, match="None of the agent's weights"):
+        runs.run(agent, ENV, tmp_path / "run", init_from=finished)
+    assert not (tmp_path / "run").exists()
+
+
+def test_load_env_gives_each_runs_options_and_wrappers(tmp_path):
+    (tmp_path / "config.toml").write_text(
+        'agent = "gone:Agent"\nenv = "CartPole-v1"\nseeds = 2\nframe_stack = 3\nits_own = 1\n'
+        '[env_options]\ntau = 0.5\n[sweep]\n"env.gravity" = [1.0, 2.0]\nits_own = [1]\n'
+    )
+    expected = jaxrl.make_env("CartPole-v1", frame_stack=3, tau=0.5, gravity=2.0)
+    found = runs.load_env(tmp_path, run=2)
+    assert jax.tree.flatten(found) == jax.tree.flatten(expected)
+    with pytest.raises(BadInput, match="Choose from 0 to 3"):
+        runs.load_env(tmp_path, run=4)
+
+
+def test_huge_rewards_and_idle_rows_are_each_mentioned_once(tmp_path, capsys):
+    short = {"steps": 144, "memory": "none", "normalize_rewards": False, "tensorboard": False}
+    train(tmp_path, env="tests.probes:Clock", env_options={"reward": 1e8, "limit": 1}, **short)
+    told = capsys.readouterr().err
+    assert told.count("use --normalize-rewards") == told.count("Only 50% of the steps") == 1
+
+
+def test_an_ordinary_run_gets_no_advice(tmp_path, capsys):
+    train(tmp_path, callback=raising(runs.Stop, 6))
+    assert capsys.readouterr().err == ""
+
+
+def test_a_metric_cannot_replace_a_column_that_locates_its_row(tmp_path):
+    class Mine(PPO):
+        def policy_loss(self, policy, batch):
+            return super().policy_loss(policy, batch), {"update": 0.5}
+
+    train(tmp_path, Mine, steps=72, memory="none")
+    [row] = rows(tmp_path)
+    assert (row["update"], row["agent_update"]) == ("3", "0.5")

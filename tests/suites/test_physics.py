@@ -1,0 +1,90 @@
+import os
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.envs.suites.game import with_attributes
+from jaxrl.errors import BadInput
+from tests.suites.rows import KEY, SMALL, compare, whole_life
+
+DRAWS = "MUJOCO_GL" in os.environ
+pytestmark = pytest.mark.filterwarnings("ignore:Brax System")
+
+
+def own(env):
+    def shown(state):
+        done = state.done > 0
+        return state, {"obs": state.obs, "reward": state.reward, "terminated": done, "last": done}
+
+    return lambda key: shown(env.reset(key)), lambda state, action, _: shown(
+        env.step(state, action)
+    )
+
+
+def test_brax_rows_tell_a_fall_from_the_limit_even_for_a_wrapped_object():
+    from brax import envs
+
+    wrapped = envs.create("inverted_pendulum", episode_length=5, batch_size=7)
+    rows = compare(jaxrl.make_env(wrapped), *own(wrapped.unwrapped), length=40, limit=5)
+    assert set(rows.terminated[rows.last]) == {False, True}
+
+
+def test_brax_lives_a_whole_life(tmp_path):
+    scores = whole_life("brax:inverted_pendulum", tmp_path, {"episode_length": 3}, DRAWS, devices=2)
+    assert 0 < scores["return"] == scores["length"] <= 3
+
+
+def test_playground_rows():
+    from mujoco import mjx
+    from mujoco_playground import registry, wrapper
+
+    plain = registry.load("CartpoleBalance", config_overrides={"impl": "jax"})
+    env = jaxrl.make_env(wrapper.wrap_for_brax_training(plain, 4))
+    assert not compare(env, *own(plain), length=8, limit=4).terminated.any()
+    on_warp = with_attributes(plain, _mjx_model=SimpleNamespace(impl=mjx.Impl.WARP))
+    with pytest.raises(BadInput, match="config_overrides"):
+        jaxrl.make_env(on_warp)
+
+
+def test_playground_lives_a_whole_life(tmp_path):
+    scores = whole_life("playground:CartpoleBalance", tmp_path, {"episode_length": 3}, DRAWS)
+    assert scores["length"] == 3
+
+
+def test_a_privileged_observation_is_for_the_critic_alone():
+    from brax.envs.base import State, Wrapper
+    from brax.envs.fast import Fast
+
+    class Knowing(Wrapper):
+        def reset(self, key):
+            obs = {"state": jnp.ones(2), "privileged_state": jnp.ones(7)}
+            return State(None, obs, jnp.float32(0), jnp.float32(0), {"success": jnp.float32(0)})
+
+        def step(self, state, action):
+            return state.replace(done=jnp.float32(1), metrics={"success": jnp.float32(1)})
+
+    env, agent = jaxrl.make_env(Knowing(Fast())), jaxrl.agents.PPO(**SMALL)
+    state = jaxrl.init(agent, env, KEY)
+    params = state.agent.shared["model"].params
+    inputs = {k: jax.tree.leaves(x["torso"])[1].shape[0] for k, x in params.items()}
+    assert inputs == {"policy": 2, "value": 9}
+    assert np.all(jaxrl.evaluate(agent, state, env, KEY, 2)["success"] == 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("brax:hoper", {}, "Did you mean 'hopper'"),
+        ("brax:ant", {"backend": "jelly"}, "does not work with"),
+        ("brax:ant", {"episode_length": 0}, "at least 1"),
+        ("brax:ant", {"ctrl_cost": 0}, "Did you mean 'ctrl_cost_weight'"),
+        ("playground:CartpoleBalance", {"impl": "warp"}, "only jax works"),
+    ],
+)
+def test_bad_input(name, options, message):
+    with pytest.raises(BadInput, match=message):
+        jaxrl.make_env(name, **options)
