@@ -51,6 +51,6 @@ def named(agent: str, env_names: Sequence[str], name: str) -> list[dict[str, Any
     if not (found := [preset for preset in own if preset.name == name]):
         raise unknown(f"{agent} preset", name, [p.name for p in own if p.name])
     if not any(preset.suits(env_names) for preset in found):
-        envs = ", ".join(glob for preset in found for glob in preset.envs)
+        envs = ", ".join(dict.fromkeys(glob for preset in found for glob in preset.envs))
         raise BadInput(f"The preset {name} is for {envs}, not {env_names[0]}. Leave it out.")
     return [preset.settings for preset in found if preset.suits(env_names)]

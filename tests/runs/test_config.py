@@ -184,3 +184,8 @@ def test_every_new_run_setting_gives_way_to_an_agents_own():
 def test_a_recorded_default_gives_way_to_a_range(options):
     file = {"env": "Pendulum-v1", "env_options": options, "env_defaults": {"g": 3.0}}
     assert resolve("ppo", None, file=file).env_options == options
+
+
+def test_a_preset_for_other_environments_names_each_once():
+    with pytest.raises(ValueError, match=r"is for MiniPacman-\*, MiniPacman-avoid, "):
+        resolve("i2a", "CartPole-v1", preset="small")
