@@ -6,7 +6,7 @@ that experiments/results/i2a-SIZE.csv lacks, and resumes a run that was stopped.
 
 import dataclasses
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from tables import IMAGES
 from trials import Trials
 
 import jaxrl
+from jaxrl import presets
 from jaxrl.agents import I2A
 from jaxrl.agents.i2a.model_fitting import with_past
 from jaxrl.envs.drawing import enlarge
@@ -26,6 +27,7 @@ from jaxrl.runs.output.plotting import draw
 from jaxrl.training.loop import collect
 from jaxrl.types import Env, TrainState
 
+Player = Literal["i2a", "copy-model", "a2c", "oracle"]
 PRESETS = {"small": "small", "full": None}
 EPISODES, LOGGED, FILMED = 64, 30, 2
 SHOWN = 8  # frames in the picture
@@ -35,7 +37,8 @@ ACCURACIES = [f"{who}{sprite}_accuracy" for sprite in ("player", "ghost") for wh
 @dataclasses.dataclass
 class Options:
     modes: tuple[Mode, ...] = ("regular", "avoid", "hunt", "ambush", "rush")
-    players: tuple[Literal["i2a", "copy-model", "a2c"], ...] = ("i2a", "copy-model", "a2c")
+    players: tuple[Player, ...] = ("i2a", "copy-model", "a2c")
+    """The oracle is I2A with the true simulator as its model."""
     seeds: int = 5
     """How many each mode and player should have. 0 only reports."""
     size: Literal["small", "full"] = "small"
@@ -52,7 +55,7 @@ def main(options: Options) -> None:
         name = f"MiniPacman-{mode}"
         for player in options.players:
             trials.fill(name, player, options.seeds, **settings(name, player, options.size))
-        players = [each for each in Options.players if trials.rows(name, each)]
+        players = [each for each in get_args(Player) if trials.rows(name, each)]
         trials.report(name, players, "return", "level", *ACCURACIES, "cpu_seconds")
         if curves := {each: trials.curves(name, each, "episode_return") for each in players}:
             draw(curves, "episode_return", IMAGES / f"{stem}-{mode}.png")
@@ -72,7 +75,21 @@ def settings(name: str, player: str, size: str) -> dict[str, Any]:
         "a2c": {"agent": "a2c", "steps": frames},
     }
     run = {"devices": 1, "eval_episodes": EPISODES, "tensorboard": False}
-    return players[player] | run | {"preset": PRESETS[size], "log_every": frames // LOGGED}
+    own = oracle(name, size) if player == "oracle" else players[player] | {"preset": PRESETS[size]}
+    return own | run | {"log_every": frames // LOGGED}
+
+
+def oracle(name: str, size: str) -> dict[str, Any]:
+    """Presets go by the environment's name, so a subclass of it is handed their settings."""
+    layers = presets.tuned("i2a", [name])
+    layers += presets.named("i2a", [name], preset) if (preset := PRESETS[size]) else []
+    own = {key: value for layer in layers for key, value in layer.items()}
+    return own | {
+        "agent": "i2a_oracle:Oracle",
+        "source": "i2a_oracle:OpenPacman",
+        "env_options": own.get("env_options", {}) | {"mode": name.partition("-")[2]},
+        "late_model_learning_rate": None,  # the learned model is never asked
+    }
 
 
 def draw_imagination(agent: I2A, state: TrainState, env: Env, out: Path) -> None:

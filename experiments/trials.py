@@ -43,14 +43,16 @@ class Trials:
         seeds: int,
         agent: Any,
         extra: Callable[[Path], Row] = lambda folder: {},
+        source: str | None = None,
         **settings: Any,
     ) -> None:
-        """Trains the missing seeds. `extra` reads more figures from a finished run."""
+        """Trains the missing seeds. `extra` reads more figures from a finished run, and
+        `source` is the environment to train on, if it is not the one that `env` names."""
         stored = {int(row["seed"]) for row in self.rows(env, method)}
         for seed in sorted({*range(self.first_seed, self.first_seed + seeds)} - stored):
             folder = self.folder(env, method, seed)
             place = {"env": env, "method": method, "seed": seed}
-            run, seconds = _finish(folder, agent, env, seed=seed, **settings)
+            run, seconds = _finish(folder, agent, source or env, seed=seed, **settings)
             log = read_metrics(folder / "metrics.csv")[1][::-_THINNING][::-1]
             points = [
                 {"env_steps": row["env_steps"]} | {x: row[x] for x in self.metrics if row.get(x)}

@@ -5,6 +5,7 @@ import importlib
 import pytest
 
 import jaxrl
+from jaxrl.runs.config.layers import resolve
 from tests import tiny
 
 SETTINGS = {"steps": 64, "num_envs": 2, "rollout_length": 8, "hidden_sizes": (3,), "quiet": True}
@@ -37,3 +38,16 @@ def test_a_stopped_seed_goes_on_and_a_stored_one_is_kept(trials, tmp_path):
     assert (kept, added["seed"], added["more"]) == (first | {"more": ""}, "101", "7")
     ends = [curve[-1].tolist() for curve in trials.curves(env, "plain", "entropy")]
     assert ends == [[int(row["env_steps"]), float(row["entropy"])] for row in (kept, added)]
+
+
+@pytest.mark.learning
+def test_the_oracle_has_the_settings_of_i2a_and_trains(trials):
+    experiment, env = importlib.import_module("i2a"), "MiniPacman-rush"
+    settings = experiment.settings(env, "oracle", "small")
+    short = {"steps": 128, "baseline_steps": 128, "model_steps": 32, "eval_episodes": 1}
+    trials.fill(env, "oracle", 1, **settings | short, eval_max_length=4, quiet=True)
+    folder = trials.folder(env, "oracle")
+    oracle, own = jaxrl.load(folder)[0], resolve("i2a", env, preset="small").make_agent({})
+    differing = {name for name, value in vars(own).items() if getattr(oracle, name) != value}
+    assert differing == {"baseline_steps", "model_steps", "late_model_learning_rate"}
+    assert jaxrl.runs.load_env(folder).spec == jaxrl.make_env(env, rows=9, columns=11).spec
