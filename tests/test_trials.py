@@ -47,7 +47,9 @@ def test_the_oracle_has_the_settings_of_i2a_and_trains(trials):
     short = {"steps": 128, "baseline_steps": 128, "model_steps": 32, "eval_episodes": 1}
     trials.fill(env, "oracle", 1, **settings | short, eval_max_length=4, quiet=True)
     folder = trials.folder(env, "oracle")
-    oracle, own = jaxrl.load(folder)[0], resolve("i2a", env, preset="small").make_agent({})
+    oracle = jaxrl.load(folder, agent=settings["agent"], env=settings["source"])[0]
+    own = resolve("i2a", env, preset="small").make_agent({})
     differing = {name for name, value in vars(own).items() if getattr(oracle, name) != value}
     assert differing == {"baseline_steps", "model_steps", "late_model_learning_rate"}
-    assert jaxrl.runs.load_env(folder).spec == jaxrl.make_env(env, rows=9, columns=11).spec
+    played = jaxrl.runs.load_env(folder, env=settings["source"])
+    assert played.spec == jaxrl.make_env(env, rows=9, columns=11).spec
