@@ -139,7 +139,7 @@ def doom(seeds: int) -> None:
     """A policy starts almost uniform, and with a rate of 0 it stays so."""
     curious = {"curiosity": True, "curiosity_reward_weight": 0, "curiosity_epochs": 1}
     methods = {
-        "curiosity alone": curious | {"steps": 1_000_000},
+        "curiosity alone": curious | {"steps": 250_000},
         "random": {"learning_rate": 0, "steps": 16_384},
     }
     shared = {"num_envs": 8, "shared_network": True, "torso": "a3c", "eval_episodes": 32}
