@@ -19,7 +19,8 @@ import jaxrl
 from jaxrl.runs.output.plotting import draw
 from jaxrl.types import Agent, Env, PyTree, TimeStep, TrainState
 
-METHODS = {"ic3net": None, "commnet": "commnet", "ic": "ic", "iric": "iric"}  # and their presets
+PAPERS = {"ic3net": None, "commnet": "commnet", "ic": "ic", "iric": "iric"}  # and their presets
+METHODS = PAPERS | {"fresh-cars": "fresh-cars"}
 FIGURES = {"PredatorPrey": "length", "TrafficJunction": "success"}
 TALKERS = {"predators": "talk_rate", "prey": "enemy_talk_rate"}
 # Whether the agent is the prey, and whether it has met the other side.
@@ -92,7 +93,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", nargs="?", choices=experiments, default="methods")
     parser.add_argument("--envs", nargs="+", choices=levels, default=levels[:2])
-    parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
+    parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(PAPERS))
     parser.add_argument("--seeds", type=int, help="by default 3, and 5 for the learned gates")
     parser.add_argument("--runs", type=Path, default=Path("runs/ic3net"))
     arguments = parser.parse_args()

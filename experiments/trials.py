@@ -72,7 +72,7 @@ class Trials:
         """[points, 2] for each seed: the steps and the metric."""
         found: dict[str, list[tuple[str, str]]] = {}
         for row in self.rows(env, method, "_curves"):
-            if row.get(metric):
+            if np.isfinite(float(row.get(metric) or "nan")):  # NaN before any episode has ended
                 found.setdefault(row["seed"], []).append((row["env_steps"], row[metric]))
         return [np.array(points, float) for points in found.values()]
 

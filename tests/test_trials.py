@@ -40,6 +40,13 @@ def test_a_stopped_seed_goes_on_and_a_stored_one_is_kept(trials, tmp_path):
     assert ends == [[int(row["env_steps"]), float(row["entropy"])] for row in (kept, added)]
 
 
+def test_a_curve_leaves_out_rows_without_a_value(trials):
+    rows = [f"e,m,100,{steps},{value}" for steps, value in enumerate(["nan", "2", "", "4"])]
+    path = trials.results / f"{trials.name}_curves.csv"
+    path.write_text("\n".join(["env,method,seed,env_steps,entropy", *rows]))
+    assert trials.curves("e", "m", "entropy")[0].tolist() == [[1, 2], [3, 4]]
+
+
 @pytest.mark.learning
 def test_the_oracle_has_the_settings_of_i2a_and_trains(trials):
     experiment, env = importlib.import_module("i2a"), "MiniPacman-rush"
