@@ -1,7 +1,6 @@
 """Trains rejax until it is stopped, and logs evaluations as `jaxrl train` does: see to_score.py."""
 
 import argparse
-import itertools
 import json
 from pathlib import Path
 
@@ -63,10 +62,10 @@ def main() -> None:
     state = jax.jit(algorithm.init_state)(jax.random.PRNGKey(options.seed))
     state = jax.tree.map_with_path(_strongly_typed, state)
     with open(options.out / "metrics.csv", "w") as file:
-        print("run,update,env_steps,eval_return", file=file)
-        for update in itertools.count():
+        print("env_steps,eval_return", file=file)
+        while True:
             state, score = stride(state)
-            print(0, update, state.global_step, score, sep=",", file=file, flush=True)
+            print(state.global_step, score, sep=",", file=file, flush=True)
             if state.global_step >= options.settings.get("steps", float("inf")):
                 return
 

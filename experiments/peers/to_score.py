@@ -7,6 +7,7 @@ is cached. Run it on an otherwise idle machine.
 """
 
 import argparse
+import csv
 import json
 import math
 import os
@@ -22,7 +23,6 @@ from typing import NamedTuple
 from compare import FAIR, HERE, HOME, rejax_python, report
 
 from jaxrl.runs.config.layers import resolve
-from jaxrl.runs.store.metrics import read_metrics
 
 EPISODES, FIRST_SEED = 32, 5000
 # By our names. All have lambda 0.95 and clip 0.2; what is not given is rejax's default.
@@ -62,8 +62,8 @@ def timed(command: list[str], folder: Path, score: float, limit: float) -> tuple
             while (seconds := time.perf_counter() - began) < limit:
                 status = process.poll()
                 if metrics.exists() and size != (size := metrics.stat().st_size):
-                    for row in read_metrics(metrics)[1]:
-                        if float(row.get("eval_return", "nan")) >= score:
+                    for row in csv.DictReader(metrics.read_text().split("\n")[:-1]):
+                        if float(row.get("eval_return") or "nan") >= score:
                             return seconds, int(row["env_steps"])
                 if status:
                     sys.exit(f"{command[1:3]} failed: see its error above.")
