@@ -185,6 +185,20 @@ def test_a_run_that_lost_its_config_is_not_passed_over(study):
         compare(".")
 
 
+def test_the_config_file_of_a_study_hides_none_of_its_runs(study):
+    expected = compare(".").scores
+    for parent in (HERE, HERE / "ppo"):
+        (parent / "config.toml").write_text("gamma = 0.9")
+    assert compare(".").scores == expected
+
+
+def test_a_run_that_kept_only_its_config_is_not_passed_over(study):
+    for file in ("metrics.csv", "summary.json"):
+        Path("ppo/a", file).unlink()
+    with pytest.raises(BadInput, match="ppo/a"):
+        compare(".")
+
+
 def test_too_many_methods_are_refused():
     made_up(HERE / "a", [20] * 65, sweep={"epochs": list(range(1, 66))})
     with pytest.raises(BadInput, match="65 methods"):

@@ -60,18 +60,22 @@ def find_folders(folders: Folders) -> list[tuple[str | None, Folder]]:
 
 
 def _runs_under(path: Path) -> Iterator[Folder]:
-    """A run that has lost its config.toml is found too, so that reading it says so."""
-    seen = set()
+    """A run that has lost files is found too, so that reading it says so. A lone config.toml
+    above other runs is only the file that they were started from."""
+    seen, found = set(), []
     for parent, children, files in os.walk(path, followlinks=True):
         folder, place = Folder(parent), os.path.realpath(parent)
-        is_run = folder.config.name in files or {folder.metrics.name, folder.summary.name} <= {
-            *files
-        }
+        records = {folder.metrics.name, folder.summary.name} & {*files}
+        has_config = folder.config.name in files
+        has_trained = records or folder.checkpoints.name in children
+        is_run = has_trained if has_config else len(records) == 2
         is_over = is_run or place in seen
         children[:] = [] if is_over else sorted(x for x in children if not x.startswith("."))
         seen.add(place)
-        if is_run:
-            yield folder
+        if is_run or has_config:
+            found.append(folder)
+    above = {parent for folder in found for parent in folder.path.parents}
+    return (folder for folder in found if folder.path not in above)
 
 
 def read_variants(label: str | None, folder: Folder, warn: Callable[[str], None]) -> list[Variant]:
