@@ -4,6 +4,7 @@ import shutil
 
 import chex
 import jax
+import optax
 import optuna
 import pytest
 
@@ -149,6 +150,39 @@ def test_huge_rewards_and_idle_rows_are_each_mentioned_once(tmp_path, capsys):
 def test_an_ordinary_run_gets_no_advice(tmp_path, capsys):
     train(tmp_path, callback=raising(runs.Stop, 6))
     assert capsys.readouterr().err == ""
+
+
+class OwnRule(PPO):
+    beta1 = 0.5
+
+    def update_rule(self, learning_rate):
+        return optax.lion(learning_rate)
+
+
+class OwnOptimizer(PPO):
+    def make_optimizer(self, progress=0.0):
+        return optax.lion(1e-3)
+
+
+@pytest.mark.parametrize(
+    ("agent", "flags", "named"),
+    [
+        (OwnRule, {"optimizer": "muon", "beta2": 0.9}, "update_rule, so optimizer, beta2 will"),
+        (OwnRule, {"sweep": {"weight_decay": [0.1, 0.2]}}, "so weight_decay will"),
+        (OwnRule(epsilon=0.1), {}, "so epsilon will"),
+        (OwnOptimizer, {"max_grad_norm": 9}, "make_optimizer, so max_grad_norm will"),
+        (OwnRule, {"max_grad_norm": 9}, None),
+        (OwnRule(), {}, None),
+        (PPO, {"optimizer": "muon"}, None),
+    ],
+)
+def test_a_setting_that_an_override_replaces_is_named(
+    agent, flags, named, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(runner, "_execute", lambda *_, is_new: None)
+    runs.run(agent, "CartPole-v1", tmp_path, **flags)
+    told = capsys.readouterr().err
+    assert named in " ".join(told.split()) if named else told == ""
 
 
 def test_a_metric_cannot_replace_a_column_that_locates_its_row(tmp_path):

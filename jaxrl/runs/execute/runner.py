@@ -19,6 +19,7 @@ from jaxrl.runs.config.machine import (
 )
 from jaxrl.runs.config.naming import AgentSource
 from jaxrl.runs.config.plan import Placement, list_runs, make_groups, place
+from jaxrl.runs.execute.advice import on_replaced_settings
 from jaxrl.runs.execute.beginning import check_sources
 from jaxrl.runs.execute.group import Group
 from jaxrl.runs.execute.session import Callback, Session
@@ -73,6 +74,7 @@ def run(
         resolved = resolved.with_env_defaults(runs[0].env)
         session = Session(resolved, folder, Display(quiet), callback)
         check_sources(session, groups)
+        session.advise(on_replaced_settings(resolved))
         return _execute(session, runs, groups, is_new=True)
 
 
