@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 import jaxrl
 from jaxrl.runs.config.layers import Run
-from jaxrl.runs.execute.benchmark import Trials
+from jaxrl.runs.execute.benchmark import Stopwatch
 from jaxrl.runs.execute.group import Group
 from jaxrl.training import loop
 
@@ -23,10 +23,10 @@ from jaxrl.training import loop
 def guard_cost(pairs: int = 25) -> float:
     """On A2C's small batches, where it weighs most: the median slowdown over alternating trials."""
     runs = [Run(0, 0, {}, jaxrl.agents.A2C(), jaxrl.make_env("CartPole-v1"))]
-    guarded = Trials(runs, 1)
+    guarded = Stopwatch(runs, 1)
     jax.clear_caches()
     with mock.patch.object(loop, "_non_finite", lambda *_: jnp.zeros(len(loop.FAULTS), bool)):
-        unguarded = Trials(runs, 1)
+        unguarded = Stopwatch(runs, 1)
     return statistics.median(guarded.run(200)[1] / unguarded.run(200)[1] for _ in range(pairs)) - 1
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl.runs.config.layers import resolve
 from jaxrl.runs.config.plan import list_runs
-from jaxrl.runs.execute.benchmark import Trials
+from jaxrl.runs.execute.benchmark import Stopwatch
 
 ENVS, STEPS, PAIRS = 8, 16, 5
 SLOW_LEARNER = {"num_envs": ENVS, "rollout_length": STEPS, "epochs": 40, "hidden_sizes": (512, 512)}
@@ -30,10 +30,10 @@ class Sleeper(gymnasium.Env):
         return np.ones(4, np.float32), float(action), False, False, {}
 
 
-def prepared(env: Any, flags: dict[str, Any], overlap: bool = False) -> Trials:
-    trials = Trials(list_runs(resolve("ppo", env, flags=flags | {"overlap": overlap})), 1)
-    trials.run(1)
-    return trials
+def prepared(env: Any, flags: dict[str, Any], overlap: bool = False) -> Stopwatch:
+    watch = Stopwatch(list_runs(resolve("ppo", env, flags=flags | {"overlap": overlap})), 1)
+    watch.run(1)
+    return watch
 
 
 def race(name: str, env: Any, flags: dict[str, Any], iterations: int) -> None:

@@ -16,7 +16,7 @@ import jaxrl
 from jaxrl.runs.config.layers import Config, resolve
 from jaxrl.runs.config.machine import devices_for
 from jaxrl.runs.config.plan import list_runs
-from jaxrl.runs.execute.benchmark import Trials, count
+from jaxrl.runs.execute.benchmark import Stopwatch, count
 from jaxrl.training.stacking import select
 from jaxrl.tuning.choice import default_for, using
 from jaxrl.tuning.launches import absent_device
@@ -47,11 +47,11 @@ def prepare(workload: Workload) -> Trial:
         return float(sum(returns) / len(returns))
 
     if ROUTE == "default":
-        trials = Trials(runs, devices_for(config, runs, steps=math.inf))
+        watch = Stopwatch(runs, devices_for(config, runs, steps=math.inf))
 
         def through_program() -> tuple[float, object]:
-            trials.placed = trials.program.place(trials.start)
-            return trials.run(workload.iterations)[0], lambda: score(trials.state())
+            watch.placed = watch.program.place(watch.start)
+            return watch.run(workload.iterations)[0], lambda: score(watch.state())
 
         return through_program
 

@@ -6,7 +6,7 @@ import pytest
 import jaxrl
 from jaxrl.runs.config.layers import resolve
 from jaxrl.runs.config.plan import list_runs
-from jaxrl.runs.execute.benchmark import Trials
+from jaxrl.runs.execute.benchmark import Stopwatch
 from jaxrl.tuning.launches import program_bytes, read_counts
 
 LISTING = """
@@ -55,7 +55,7 @@ def test_loops_multiply_and_a_graph_is_one_launch():
 def test_the_estimate_of_memory_is_within_30_percent_of_the_compilers(agent, env, flags):
     if env.startswith("envpool"):
         pytest.importorskip("envpool")
-    program = Trials(list_runs(resolve(agent, env, flags=flags)), 1).program
+    program = Stopwatch(list_runs(resolve(agent, env, flags=flags)), 1).program
     assert program.footprint() == pytest.approx(program_bytes(program.compiled), rel=0.3)
     program.close()
 

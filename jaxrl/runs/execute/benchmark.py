@@ -54,7 +54,7 @@ class Stepping(Acting):
         return noise, memory, Scored((), jnp.float32(0))
 
 
-class Trials:
+class Stopwatch:
     """A compiled program, ready to be timed again and again."""
 
     def __init__(self, runs: list[Run], devices: int | None, wrapper: Any = lambda x: x) -> None:
@@ -121,7 +121,7 @@ def measure(
 ) -> dict[str, Any]:
     """The figures for one shape. `steps` is each run's length in one trial."""
     agent, env = runs[0].agent, runs[0].env
-    whole = Trials(runs, devices)
+    whole = Stopwatch(runs, devices)
     whole.run(1)
     iterations = whole.calibrate() if steps is None else iterations_for(agent, env, steps)
     trials = [whole.run(iterations) for _ in range(repeats)]
@@ -142,7 +142,7 @@ def measure(
             whole.run(max(1, iterations // 20))
     if split and not overlaps(agent, env):
         total = statistics.median(seconds for _, seconds in trials)
-        parts = [Trials(runs, devices, wrapper) for wrapper in (Stepping, Acting)]
+        parts = [Stopwatch(runs, devices, wrapper) for wrapper in (Stepping, Acting)]
         times = [statistics.median(part.run(iterations)[1] for _ in range(3)) for part in parts]
         stepping, acting = (min(seconds / total, 1) for seconds in (times[0], max(times)))
         figures["split"] = {

@@ -11,7 +11,7 @@ from jaxrl.learning.fit import weights_of
 from jaxrl.runs.config.layers import Config, Run
 from jaxrl.runs.config.machine import devices_for
 from jaxrl.runs.config.plan import Placement, list_runs
-from jaxrl.runs.execute.benchmark import Trials
+from jaxrl.runs.execute.benchmark import Stopwatch
 from jaxrl.training.collectors import collector_for
 from jaxrl.training.trainer import iterations_for
 from jaxrl.tuning.choice import PLAIN, using, variants
@@ -24,7 +24,7 @@ MARGIN = 1.03  # a smaller lead over the default is taken for noise
 @dataclasses.dataclass
 class Candidate:
     settings: dict[str, Any]  # tuning, devices and precision
-    trials: Trials | None = None
+    watch: Stopwatch | None = None
     error: float = np.nan
     speeds: list[float] = dataclasses.field(default_factory=list)
     verdict: str = ""  # why it is out; empty while it is in
@@ -45,16 +45,16 @@ def hold_contest(
         # Each device shuffles its own rows, so only equal numbers of devices are comparable.
         if (devices := candidate.settings["devices"]) not in references:
             with using(PLAIN):
-                references[devices] = _first_update(Trials(runs, devices))
+                references[devices] = _first_update(Stopwatch(runs, devices))
         _qualify(candidate, config, runs, references[devices])
-    running = [(each, each.trials) for each in field if each.trials and not each.verdict]
+    running = [(each, each.watch) for each in field if each.watch and not each.verdict]
     if not running:
         raise RuntimeError(f"No candidate qualified. The default {field[0].verdict}")
     run = runs[0]
     iterations = iterations_for(run.agent, run.env, steps) if steps else running[0][1].calibrate()
     for _ in range(repeats):  # in turn, so that a slow spell of the machine hits all alike
-        for candidate, trials in running:
-            valid, seconds = trials.run(iterations)
+        for candidate, watch in running:
+            valid, seconds = watch.run(iterations)
             candidate.speeds.append(valid / seconds)
     first, fastest = running[0][0], max(field, key=lambda each: each.speed)
     return field, fastest if fastest.speed > MARGIN * first.speed else first
@@ -79,8 +79,8 @@ def _qualify(candidate: Candidate, config: Config, runs: list[Run], reference: n
         runs = list_runs(config.with_values(settings))[: len(runs)]
     try:
         with using(variants()[settings["tuning"]]):
-            candidate.trials = Trials(runs, settings["devices"])
-        update = _first_update(candidate.trials)
+            candidate.watch = Stopwatch(runs, settings["devices"])
+        update = _first_update(candidate.watch)
     except jax.errors.JaxRuntimeError as error:  # an option that this XLA or driver refuses
         candidate.verdict = f"failed: {str(error).splitlines()[0][:100]}"
         return
@@ -90,10 +90,10 @@ def _qualify(candidate: Candidate, config: Config, runs: list[Run], reference: n
         candidate.verdict = "disagrees with the plain form"
 
 
-def _first_update(trials: Trials) -> np.ndarray:
+def _first_update(watch: Stopwatch) -> np.ndarray:
     """How one iteration moves the weights."""
-    trials.run(1)
-    before, after = (weights_of(state.agent.shared) for state in (trials.start, trials.state()))
+    watch.run(1)
+    before, after = (weights_of(state.agent.shared) for state in (watch.start, watch.state()))
     return np.concatenate(
         [np.ravel(np.float64(new) - old) for new, old in zip(after, before, strict=True)]
     )
