@@ -25,6 +25,7 @@ SEEDS = {
     ("pqn", "Asterix-MinAtar"): 3,
     ("pqn", "SpaceInvaders-MinAtar"): 3,
     ("pqn", "Breakout-MinAtar"): 3,
+    ("pqn", "Freeway-MinAtar"): 3,
     ("sac", "Pendulum-v1"): 5,
     ("sac", "envpool:HalfCheetah-v4"): 1,
 }
