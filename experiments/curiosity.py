@@ -125,7 +125,7 @@ def against(name: str, env: str, seeds: int, methods: dict[str, dict], **shared:
     trials = Trials("curiosity", RUNS)
     for method, settings in methods.items():
         trials.fill(env, method, seeds, "ppo", **shared | settings)
-    trials.report(env, methods, "return", "cpu_seconds")
+    trials.report(env, methods, "return", "turning", "cpu_seconds")
     curves = {method: trials.curves(env, method, "episode_return") for method in methods}
     draw(curves, "episode_return", IMAGES / f"curiosity-{name}.png")
 
@@ -136,14 +136,20 @@ def deep_sea(seeds: int) -> None:
 
 
 def doom(seeds: int) -> None:
-    """A policy starts almost uniform, and with a rate of 0 it stays so."""
-    curious = {"curiosity": True, "curiosity_reward_weight": 0, "curiosity_epochs": 1}
+    """A policy starts almost uniform. With a rate of 0 it stays so, and with no reward it drifts.
+    The oracle is paid for new ground, which shows what the learner can do in these steps."""
+    module = {"reward_weight": 0, "bonus_weight": 0.05, "normalize_bonus": True, "epochs": 1}
+    # At the default weight the forward loss shrinks the features to a constant.
+    module |= {"forward_weight": 0.02, "module_learning_rate": 1e-3, "minibatches": 16}
     methods = {
-        "curiosity alone": curious | {"steps": 250_000},
+        "curiosity alone": {"curiosity": True} | {f"curiosity_{k}": x for k, x in module.items()},
         "random": {"learning_rate": 0, "steps": 16_384},
+        "no reward": {"reward_scale": 0},
+        "oracle": {"normalize_rewards": True},
     }
-    shared = {"num_envs": 8, "shared_network": True, "torso": "a3c", "eval_episodes": 32}
-    against("doom", "doom:Maze", seeds, methods, **shared)
+    shared = {"steps": 120_000, "num_envs": 8, "rollout_length": 64, "epochs": 2, "gamma": 0.95}
+    shared |= {"shared_network": True, "torso": "a3c", "normalize_observations": True}
+    against("doom", "doom:Maze", seeds, methods, **shared, eval_episodes=32, log_every=4096)
 
 
 if __name__ == "__main__":

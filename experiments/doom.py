@@ -16,7 +16,7 @@ class Maze(gymnasium.Env):
     """Pays 1 for each cell that is new in the episode, so a return is the ground covered.
 
     That is the measure, not the task: train with `curiosity_reward_weight=0`. The actions are the
-    paper's: left, right, forward and nothing.
+    paper's: left, right, forward and nothing. `info` has the share of steps spent turning.
     """
 
     observation_space = gymnasium.spaces.Box(0, 255, (SIDE, SIDE, 1), np.uint8)
@@ -31,6 +31,7 @@ class Maze(gymnasium.Env):
         game.set_window_visible(False)
         game.set_doom_config_path(os.devnull)
         self.visited: set[tuple[float, float]] = set()
+        self.turns = self.steps = 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
@@ -38,16 +39,19 @@ class Maze(gymnasium.Env):
         if not self.game.is_running():
             self.game.init()
         self.game.new_episode()
-        self.visited = {self._cell()}
+        self.visited, self.turns, self.steps = {self._cell()}, 0, 0
         return self._look(), {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
         self.game.make_action([action == index for index in range(len(_MOVES))], REPEAT)
+        self.turns += int(action < _MOVES.index("MOVE_FORWARD"))
+        self.steps += 1
+        info = {"turning": self.turns / self.steps}
         if self.game.is_episode_finished():  # the game shows no final frame
-            return self.frame, 0.0, False, True, {}
+            return self.frame, 0.0, False, True, info
         is_new = (cell := self._cell()) not in self.visited
         self.visited.add(cell)
-        return self._look(), float(is_new), False, False, {}
+        return self._look(), float(is_new), False, False, info
 
     def close(self) -> None:
         self.game.close()
