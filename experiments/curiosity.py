@@ -127,6 +127,7 @@ def against(name: str, env: str, seeds: int, methods: dict[str, dict], **shared:
         trials.fill(env, method, seeds, "ppo", **shared | settings)
     trials.report(env, methods, "return", "turning", "cpu_seconds")
     curves = {method: trials.curves(env, method, "episode_return") for method in methods}
+    curves.pop("random", None)  # too short to draw
     draw(curves, "episode_return", IMAGES / f"curiosity-{name}.png")
 
 
