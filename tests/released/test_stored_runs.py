@@ -16,7 +16,7 @@ import pytest
 
 import jaxrl
 from jaxrl.cli import main
-from tests.released.write_runs import ARCHIVES, RUNS, actions, digests
+from tests.released.write_runs import ARCHIVES, RUNS, actions, digests, experience
 
 
 @pytest.fixture(scope="module", params=RUNS)
@@ -44,11 +44,15 @@ def rows_of(folder):
 @pytest.mark.filterwarnings("error::UserWarning")  # no part may have to start again
 @pytest.mark.parametrize("which", ["latest", "best"])
 def test_it_loads_with_the_stored_weights(stored, which):
-    expected = json.loads((stored / "expected.json").read_text())[which]
+    recorded = json.loads((stored / "expected.json").read_text())
+    expected = recorded[which]
     for number, run in enumerate(runs_of(stored / "run")):
         _, state = jaxrl.load(stored / "run", run=number, best=which == "best")
         assert collections.Counter(expected[number]) <= collections.Counter(digests(state))
         assert which == "best" or int(state.env_steps) == run["env_steps"]
+        if which == "latest" and "experience" in recorded:  # the oldest archives lack it
+            kept = collections.Counter(recorded["experience"][number])
+            assert kept <= collections.Counter(experience(state))
 
 
 def test_it_evaluates(stored, capsys):

@@ -104,7 +104,7 @@ RUNS = {
         "core_sizes": [8],
         "head_size": 16,
     },
-    # All above have format 1.
+    # All above have format 1, and all below format 2.
     "ppo-format-2": {
         "env": "Pendulum-v1",
         "env_options": {"max_steps_in_episode": 5},
@@ -117,12 +117,63 @@ RUNS = {
         "normalize_rewards": True,
         "seeds": 2,
     },
+    "ppo-standardized-targets": {
+        "env": "Pendulum-v1",
+        "env_options": {"max_steps_in_episode": 5},
+        "hidden_sizes": [4],
+        "epochs": 1,
+        "minibatches": 2,
+        "standardize_targets": True,
+        "normalize_rewards": False,
+    },
+    "ppo-team": {
+        "env": "PredatorPrey-easy",
+        "env_options": {"max_steps": 4},
+        "hidden_sizes": [8],
+        "memory": "lstm",
+        "memory_size": 4,
+        "critic": "central",
+        "epochs": 1,
+        "minibatches": 2,
+        "normalize_observations": True,
+    },
+    "impala-overlap": {
+        "env": "Pendulum-v1",
+        "env_options": {"max_steps_in_episode": 5},
+        "hidden_sizes": [4],
+        "overlap": True,
+    },
+    "pqn": {
+        "env": "CartPole-v1",
+        "env_options": {"max_steps_in_episode": 10},
+        "hidden_sizes": [8],
+        "epochs": 1,
+        "minibatches": 2,
+    },
+    "sac": {
+        "env": "Pendulum-v1",
+        "env_options": {"max_steps_in_episode": 5},
+        "hidden_sizes": [8],
+        "batch_size": 8,
+        "gradient_steps": 2,
+        "replay_size": 128,
+        "random_steps": 24,
+    },
 }
 
 
 def digests(state):
     """One for each array of weights, statistics or moments, whatever its name and place."""
-    arrays = [np.asarray(x) for x in jax.tree.leaves(state.agent.shared)]
+    return _digests(state.agent.shared)
+
+
+def experience(state):
+    """The same for the replay, the memory, and the weights of one update ago."""
+    return _digests((state.agent.per_env, state.actors.memory, state.acting))
+
+
+def _digests(tree):
+    arrays = [np.asarray(x) for x in jax.tree.leaves(tree)]
     floats = [x for x in arrays if np.issubdtype(x.dtype, np.floating)]
     return sorted(hashlib.sha256(x.tobytes()).hexdigest()[:16] for x in floats)
 
@@ -180,6 +231,7 @@ def write(name):
     best = [jaxrl.load("run", run=number, best=True) for number in range(len(runs))]
     expected = {"latest": loaded, "best": best}
     expected = {which: [digests(state) for _, state in each] for which, each in expected.items()}
+    expected["experience"] = [experience(state) for _, state in loaded]
     Path("expected.json").write_text(json.dumps(expected))
 
     policy = jaxrl.runs.export(*loaded[-1], "policy.jax", greedy=True)
