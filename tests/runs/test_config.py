@@ -43,7 +43,7 @@ def test_a_file_as_people_save_it_reads_the_same(tmp_path, text):
         (CLEAN + "gamma = [1]", "must be a number"),
         (CLEAN + "sweep = 3", "must be a table"),
         (CLEAN + "[sweep]\ngamma = 0.9", "list of values"),
-        (CLEAN + "format = 3", "Upgrade jaxrl"),
+        (CLEAN + "format = 4", "Upgrade jaxrl"),
         (CLEAN.encode("utf-16"), "Save it as UTF-8"),
         (CLEAN + "#" * 10**6, "limit of 1 MB"),
         ("", "No environment"),

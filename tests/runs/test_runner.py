@@ -36,7 +36,7 @@ def test_the_folder_holds_what_the_format_says(finished):
     assert {"versions", "device", "compile_seconds", "train_seconds"} < set(summary)
     [run] = summary["runs"]
     assert (summary["format"], run["seed"], run["overrides"], run["status"]) == (
-        2,
+        3,
         0,
         {},
         "finished",

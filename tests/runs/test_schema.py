@@ -235,7 +235,7 @@ def test_format_1_migrates_to_the_very_state_that_it_held(name, tmp_path):
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
     checkpoints = Checkpoints(tmp_path, 0)
-    checkpoints.save({"update": 1, "format": 3}, {}, "")
-    assert json.loads((checkpoints.path / "1" / "record.json").read_text())["format"] == 3
+    checkpoints.save({"update": 1, "format": 4}, {}, "")
+    assert json.loads((checkpoints.path / "1" / "record.json").read_text())["format"] == 4
     with pytest.raises(BadInput, match="Upgrade jaxrl"):
         checkpoints.restore(pytest.fail)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import tomli_w
 
 from jaxrl import presets
-from jaxrl.agents import WRAPPERS
+from jaxrl.agents import AGENTS, WRAPPERS
 from jaxrl.envs.registry import aliases, make_env
 from jaxrl.envs.wrapping import Wrapping
 from jaxrl.errors import BadInput
@@ -18,7 +18,7 @@ from jaxrl.runs.config import naming
 from jaxrl.runs.config.env_defaults import env_defaults, former_defaults
 from jaxrl.runs.config.naming import AgentSource, is_own_agent
 from jaxrl.runs.config.run_settings import RunSettings, flat_names
-from jaxrl.runs.store import FORMAT
+from jaxrl.runs.store import FORMAT, format_2
 from jaxrl.settings import Setting, parse_values, settings_of
 from jaxrl.types import Agent, Env
 
@@ -165,6 +165,8 @@ def resolve(
     renamed = is_own_agent(name) and is_own_agent(written_agent)  # as when its module has moved
     if isinstance(agent, str) and written_agent not in (None, agent) and not renamed:
         raise BadInput(f"The config is for {written_agent}, not {agent}. Name that agent instead.")
+    if file.pop("format", FORMAT) < 3:
+        file = _with_former(file, type(prototype))
 
     groups = known_settings(type(prototype)).values()
     known = {name: setting for group in groups for name, setting in group.items()}
@@ -206,7 +208,7 @@ def resolve(
 
 
 def read_config(path: str | Path) -> dict[str, Any]:
-    """The table in a config file."""
+    """The table in a config file. It has the key "format" only if that is an older one."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_CONFIG_BYTES + 1)
@@ -226,7 +228,16 @@ def read_config(path: str | Path) -> dict[str, Any]:
         raise BadInput(f"{path} has format {written}, newer than {FORMAT}. Upgrade jaxrl.")
     if written == 1 and ":" in (env := str(table.get("env"))) and not env.startswith("envpool:"):
         table.setdefault("image_layout", "channels-last")  # as its networks read every image
+    if written < 3:
+        table = _with_former(table, AGENTS.get(str(table.get("agent")), Agent))
+        table["format"] = written  # a user's own agent is known only to `resolve`
     return table
+
+
+def _with_former(table: dict[str, Any], agent: type) -> dict[str, Any]:
+    """A table of format 1 or 2, with the behaviour that had no setting then."""
+    written = {name.replace("-", "_") for name in table}
+    return table | {k: x for k, x in format_2.former_settings(agent).items() if k not in written}
 
 
 def _table_name(key: str) -> str:
