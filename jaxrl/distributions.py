@@ -93,13 +93,17 @@ class MultiCategorical(NamedTuple):
 
 
 class Gaussian(NamedTuple):
-    """A diagonal Gaussian whose actions are clipped to the bounds, or squashed into them."""
+    """A diagonal Gaussian whose actions are clipped to the bounds, or squashed into them.
+
+    With `stretch`, the samples -1 and 1 stand for the two bounds, wherever both are finite.
+    """
 
     mean: Array  # [..., d]
     log_std: Array  # [..., d]
     low: ArrayLike = -math.inf  # in the action's own shape, of d entries
     high: ArrayLike = math.inf
     squash: bool = False
+    stretch: bool = False
 
     def sample(self, key: Array) -> Array:
         return self.perturbed(jax.random.normal(key, self.mean.shape))
@@ -117,6 +121,9 @@ class Gaussian(NamedTuple):
             sample = sample.reshape(*sample.shape[:-1], *low.shape)
         if self.squash:
             return low + (high - low.astype(sample.dtype)) * (jnp.tanh(sample) + 1) / 2
+        bounded = self.stretch & jnp.isfinite(low) & jnp.isfinite(high)
+        half_low, half_high = jnp.where(bounded, low, -1) / 2, jnp.where(bounded, high, 1) / 2
+        sample = half_low + half_high + (half_high - half_low) * sample
         return jnp.clip(sample, low, high)
 
     def log_prob(self, sample: Array) -> Array:

@@ -72,9 +72,11 @@ def _take_new_defaults(cls: Any) -> None:
             continue
         parent = next(x for x in cls.__mro__[1:] if name in inspect.get_annotations(x))
         kind = typing.get_type_hints(parent)[name]
+        kinds = [kind, *typing.get_args(kind)] if isinstance(kind, types.UnionType) else [kind]
+        spellings = [*kinds, *(getattr(each, "__name__", each) for each in kinds)]
         if hasattr(value, "__get__"):  # a method, which may be older than a keyword-only setting
             own |= {name: ClassVar} if field.kw_only and name not in own else {}
-        elif field.metadata and own.get(name, kind) in (kind, getattr(kind, "__name__", kind)):
+        elif field.metadata and own.get(name, kind) in spellings:
             own[name] = kind
             value = tuple(value) if isinstance(value, list) else value
             setattr(cls, name, inherited(cls, name, value))

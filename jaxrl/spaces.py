@@ -48,7 +48,7 @@ class MultiDiscrete:
 
 
 class Box:
-    """An array, with optional bounds. Networks divide uint8 observations by `high` (or 255)."""
+    """An array, with optional bounds. A bound near float32's largest value stands for none."""
 
     def __init__(
         self,
@@ -65,8 +65,7 @@ class Box:
             channels, *sides = self.shape
             channels_first = channels <= 16 and min(sides) >= max(16, 2 * channels)
         self.channels_first = bool(channels_first) and len(self.shape) == 3
-        self.low = np.broadcast_to(np.asarray(low, np.float32), self.shape)
-        self.high = np.broadcast_to(np.asarray(high, np.float32), self.shape)
+        self.low, self.high = (np.broadcast_to(_bound(x), self.shape) for x in (low, high))
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -81,6 +80,11 @@ class Box:
 
     def __repr__(self) -> str:
         return f"Box({self.shape}, {self.dtype})"
+
+
+def _bound(value: ArrayLike) -> np.ndarray:
+    bound = np.asarray(value, np.float32)
+    return np.where(np.abs(bound) >= 1e38, np.copysign(np.float32(np.inf), bound), bound)
 
 
 @dataclasses.dataclass(frozen=True)

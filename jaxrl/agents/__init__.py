@@ -46,7 +46,5 @@ AGENTS: dict[str, type[Agent]] = {
 }
 # Each name is a switch, and the prefix of that wrapper's settings. The first is the innermost.
 WRAPPERS: dict[str, type[AgentWrapper]] = {
-    "curiosity": Curious,
-    "normalize_rewards": NormalizeRewards,
-    "normalize_observations": NormalizeObservations,
+    wrapper.switch: wrapper for wrapper in (Curious, NormalizeRewards, NormalizeObservations)
 }

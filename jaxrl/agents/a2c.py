@@ -13,8 +13,10 @@ from jaxrl.agents.ppo import PPO
 from jaxrl.distributions import Distribution
 from jaxrl.errors import BadInput
 from jaxrl.learning import policy as acting
-from jaxrl.learning.fit import Model, Optimizer, device_share, fit
+from jaxrl.learning.fit import Optimizer, device_share, fit
 from jaxrl.learning.learner import annealed, with_metrics
+from jaxrl.learning.scales import Scales
+from jaxrl.learning.scaling import updates_scales
 from jaxrl.learning.statistics import explained_variance
 from jaxrl.learning.windows import device_shares, window_gae
 from jaxrl.losses.masking import masked_mean, standardized
@@ -49,9 +51,9 @@ class A2C(acting.PolicyLearner):
 
     learning_rate: float = inherited(PPO, "learning_rate", 7e-4)
     rollout_length: int = inherited(PPO, "rollout_length", 16)
-    gamma: float = inherited(PPO, "gamma")
+    gamma: float = inherited(PPO, "gamma", 0.99)
     gae_lambda: float = inherited(PPO, "gae_lambda", 1.0)
-    entropy_weight: float = inherited(PPO, "entropy_weight")
+    entropy_weight: float = traced(0.01, "The weight of the entropy bonus.", low=0)
     value_weight: float = inherited(PPO, "value_weight", 1.0)
     standardize_advantages: bool = inherited(PPO, "standardize_advantages")
 
@@ -67,6 +69,7 @@ class A2C(acting.PolicyLearner):
     module: Any = inherited(PPO, "module")
     privileged: tuple[str, ...] = inherited(PPO, "privileged")
     critic_module: Any = inherited(PPO, "critic_module")
+    scale_actions: bool = inherited(PPO, "scale_actions")
 
     value_learning_rate: float | None = traced(
         None, "The value network's step size; none uses learning_rate.", low=0
@@ -96,10 +99,14 @@ class A2C(acting.PolicyLearner):
         return {"policy": self.make_optimizer(progress), "value": value}
 
     def init(self, spec: Spec, key: Array) -> AgentState:
-        model = Model.create(self.initial_params(spec, key), self.optimizers())
+        model = self.new_model(spec, self.initial_params(spec, key), self.optimizers())
         recent = RecentEpisodes(*jnp.zeros((2, 10), jnp.float32))
         return AgentState(spec, {"model": model, "recent": recent})
 
+    def unit(self, scales: Scales) -> ArrayLike:
+        return scales.return_unit(self.gamma)
+
+    @updates_scales
     def learn(
         self,
         state: AgentState,
@@ -108,6 +115,7 @@ class A2C(acting.PolicyLearner):
         progress: ArrayLike,
         axis_name: str | None,
     ) -> tuple[AgentState, Metrics]:
+        trajectory = self.scaled(trajectory)
         frac = 1 - jnp.asarray(progress, jnp.float32)
         entropy_weight = annealed(self.entropy_weight, progress, self.anneal_entropy)
         loss = functools.partial(self.loss, state.spec, entropy_weight, axis_name)

@@ -1,4 +1,7 @@
-"""Running normalisation of observations and of rewards, as wrappers around any agent."""
+"""Running normalisation of observations and of rewards, as wrappers around any agent.
+
+They are for agents that do not scale by themselves. Around one that does, nothing is scaled twice.
+"""
 
 import dataclasses
 from typing import Any
@@ -9,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl.errors import BadInput
+from jaxrl.learning.scaling import living
 from jaxrl.learning.statistics import RunningMoments
 from jaxrl.learning.wrapper import AgentWrapper
 from jaxrl.settings import traced
@@ -18,19 +22,42 @@ from jaxrl.types import Agent, AgentState, Metrics, PyTree, Spec, TimeStep, Traj
 
 
 class NormalizeObservations(AgentWrapper):
-    """Standardise Box observations by their running mean and variance.
+    """Standardise all Box observations, images too, by their running mean and variance.
 
     The statistics change only after an update, so learning sees the inputs that acting saw, and
-    evaluation leaves them alone.
+    evaluation leaves them alone. An agent with `scale_observations` does the work itself.
     """
 
+    switch = "normalize_observations"
     clip: float = traced(10.0, "Limit on a standardised observation.", above=0)
+
+    @property
+    def delegates(self) -> bool:
+        return getattr(self.agent, "scale_observations", False)
+
+    @property
+    def wrapped(self) -> Agent:
+        if self.delegates:
+            return self.agent.replace(scale_images=True, observation_clip=self.clip)
+        return self.agent
+
+    @property
+    def unroll(self) -> Any:
+        if not self.delegates:
+            raise BadInput(
+                "The statistics are the wrapper's, so `unroll` would skip them. Call the `unroll` "
+                "of wrapper.agent on wrapper.normalized(state.agent, steps)."
+            )
+        return self.wrapped.unroll  # type: ignore[attr-defined]
 
     def check(self, spec: Spec, devices: int = 1) -> None:
         super().check(spec, devices)
-        _refuse_replay(self.agent, "normalize_observations", "Turn it off.")
+        if not self.delegates:
+            _refuse_replay(self.agent, self.switch, "scale_observations")
 
     def inner_spec(self, spec: Spec) -> Spec:
+        if self.delegates:
+            return spec
         obs, state = jax.tree.map(
             lambda s: like(s, s.shape, jnp.float32) if isinstance(s, Box) else s,
             (spec.obs, spec.state),
@@ -38,6 +65,8 @@ class NormalizeObservations(AgentWrapper):
         return dataclasses.replace(spec, obs=obs, state=state)
 
     def init(self, spec: Spec, key: Array) -> AgentState:
+        if self.delegates:
+            return self.outer(spec, self.wrapped.init(spec, key), None)
         moments = jax.tree.map(
             lambda s: RunningMoments.create(s.shape) if isinstance(s, Box) else None, spec.obs
         )
@@ -47,6 +76,8 @@ class NormalizeObservations(AgentWrapper):
 
     def normalized(self, state: AgentState, steps: TimeStep) -> TimeStep:
         """The rows as the wrapped agent sees them."""
+        if self.delegates:
+            return steps
 
         def scale(x: Array, moments: RunningMoments | None) -> Array:
             return x if moments is None else jnp.clip(moments.normalize(x), -self.clip, self.clip)
@@ -72,7 +103,9 @@ class NormalizeObservations(AgentWrapper):
     ) -> tuple[AgentState, Metrics]:
         seen = trajectory.replace(steps=self.normalized(state, trajectory.steps))
         inner, metrics = self.learn_inner(state, seen, key, progress, axis_name)
-        mask = _acting(trajectory)
+        if self.delegates:
+            return self.outer(state.spec, inner, None), metrics
+        mask = living(trajectory)
 
         def update(_: Space, x: Array, moments: Any) -> RunningMoments | None:
             return None if moments is None else moments.update(x, mask, axis_name)
@@ -88,9 +121,11 @@ class NormalizeObservations(AgentWrapper):
 class NormalizeRewards(AgentWrapper):
     """Divide rewards by the return's deviation. The original IC3Net's is standardize_advantages.
 
-    The deviation is a running one, of the discounted return. Reports stay raw.
+    The deviation is a running one, of the discounted return. Reports stay raw. An agent with
+    `scale_rewards` divides them itself, so for it they are only clipped.
     """
 
+    switch = "normalize_rewards"
     gamma: float | None = traced(
         None, "The discount of that return; none uses the agent's.", low=0, high=1
     )
@@ -98,7 +133,7 @@ class NormalizeRewards(AgentWrapper):
 
     def check(self, spec: Spec, devices: int = 1) -> None:
         super().check(spec, devices)
-        _refuse_replay(self.agent, "normalize_rewards", "Use reward_scale.")
+        _refuse_replay(self.agent, self.switch, "scale_rewards")
         self.discount()
 
     def discount(self) -> float:
@@ -123,8 +158,11 @@ class NormalizeRewards(AgentWrapper):
         after = trajectory.after
         ends = jnp.broadcast_to(after.last.T, after.reward.T.shape).T
         returns, running = episode_sums(state.per_env["own"], after.reward, ends, self.discount())
-        moments = state.shared["own"].update(returns, _acting(trajectory), axis_name)
+        moments = state.shared["own"].update(returns, living(trajectory), axis_name)
         rewards = jnp.clip(trajectory.steps.reward / moments.std, -self.clip, self.clip)
+        if getattr(self.agent, "scale_rewards", False):
+            limit = self.clip * moments.std
+            rewards = jnp.clip(trajectory.steps.reward, -limit, limit)
         scaled = trajectory.replace(steps=trajectory.steps.replace(reward=rewards))
         inner, metrics = self.learn_inner(state, scaled, key, progress, axis_name)
         return self.outer(state.spec, inner, moments, running), metrics
@@ -136,13 +174,8 @@ def _moments(state: AgentState) -> tuple[PyTree, RunningMoments | None]:
     return (own, None) if state.spec.state is None else (own["obs"], own["state"])
 
 
-def _refuse_replay(agent: Agent, switch: str, fix: str) -> None:
+def _refuse_replay(agent: Agent, switch: str, setting: str) -> None:
     if getattr(agent, "needs_raw_rows", False):
-        raise BadInput(f"With {switch}, this agent's replay would mix old scales with new. {fix}")
-
-
-def _acting(trajectory: Trajectory) -> Array:
-    """[T, B, *A]: the valid transitions of living agents."""
-    before = trajectory.before
-    valid = jnp.broadcast_to(trajectory.valid.T, before.reward.T.shape).T
-    return valid if before.alive is None else valid & before.alive
+        raise BadInput(
+            f"With {switch}, this agent's replay would mix old scales with new. Use {setting}."
+        )

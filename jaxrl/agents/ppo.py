@@ -17,8 +17,10 @@ from jaxrl import losses
 from jaxrl.distributions import Distribution
 from jaxrl.errors import BadInput
 from jaxrl.learning import policy as acting
-from jaxrl.learning.fit import Model, device_share, fit
-from jaxrl.learning.learner import Learner, overrides, redeclares, with_metrics
+from jaxrl.learning.fit import device_share, fit
+from jaxrl.learning.learner import Learner, annealed, overrides, redeclares, with_metrics
+from jaxrl.learning.scales import Scales
+from jaxrl.learning.scaling import ScalingLearner, updates_scales
 from jaxrl.learning.statistics import RunningMoments, explained_variance
 from jaxrl.learning.teams import members
 from jaxrl.learning.windows import check_minibatches, window_gae, window_means
@@ -26,9 +28,10 @@ from jaxrl.losses.masking import masked_mean, standardized
 from jaxrl.networks.heads import Deviation, policy_noise
 from jaxrl.networks.layers import Activation
 from jaxrl.networks.memory import MemoryKind
-from jaxrl.networks.torsos import TorsoKind
+from jaxrl.networks.torsos import TorsoKind, is_small_grid
 from jaxrl.networks.towers import ActorCriticNetwork
-from jaxrl.settings import opaque, static, traced
+from jaxrl.settings import inherited, opaque, static, traced
+from jaxrl.spaces import Discrete
 from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
 
 __all__ = ["PPO", "Batch"]
@@ -48,15 +51,22 @@ class Batch(NamedTuple):
     metrics: Metrics | None = None  # from `advantages`; none in a minibatch
 
 
-class PPO(Learner):
+class PPO(ScalingLearner):
     """Proximal policy optimisation: several epochs on each batch, with a clipped objective.
 
     The weights are `state.shared["model"].params`.
     """
 
-    gamma: float = traced(0.99, "The discount.", low=0, high=1)
-    gae_lambda: float = traced(0.95, "GAE's trace decay; 1 gives n-step returns.", low=0, high=1)
-    entropy_weight: float = traced(0.01, "The weight of the entropy bonus.", low=0)
+    learning_rate: float = inherited(Learner, "learning_rate", 2e-3)
+    num_envs: int = inherited(Learner, "num_envs", 32)
+    rollout_length: int = inherited(Learner, "rollout_length", 32)
+    anneal_learning_rate: bool = inherited(Learner, "anneal_learning_rate", True)
+
+    gamma: float = traced(0.995, "The discount.", low=0, high=1)
+    gae_lambda: float = traced(0.85, "GAE's trace decay; 1 gives n-step returns.", low=0, high=1)
+    entropy_weight: float | None = traced(
+        None, "The weight of the entropy bonus; none is 0.01, but 0.25 on a small grid.", low=0
+    )
     value_weight: float = traced(0.5, "The weight of the value's mean squared error.", low=0)
     standardize_advantages: bool = static(True, "Give each batch's advantages mean 0, variance 1.")
 
@@ -69,7 +79,7 @@ class PPO(Learner):
     deviation: Deviation = static(
         "learned", "Box actions: the deviation is a weight, depends on the state, or is fixed."
     )
-    initial_std: float = traced(1.0, "Box actions: the deviation at the start.", above=0)
+    initial_std: float = traced(1.2, "Box actions: the deviation at the start.", above=0)
     squash: bool = static(False, "Box actions: bound them with tanh instead of clipping.")
     module: Any = opaque(None)  # replaces the torso: see `networks.own`
 
@@ -82,13 +92,15 @@ class PPO(Learner):
     )
     value_target: Literal["gae", "one-step"] = static("gae", "What the critic regresses on.")
     standardize_targets: bool = static(
-        False, "The critic predicts returns standardised by their running statistics."
+        True, "The critic predicts returns standardised by their running statistics."
     )
     recompute_advantages: bool = static(
         False, "In each minibatch, take the advantage as target minus current value."
     )
 
     _: KW_ONLY
+    anneal_entropy: bool = static(True, "Lower the entropy bonus linearly to 0 over the run.")
+    scale_actions: bool = static(True, "Box actions: stretch samples from -1 to 1 over the bounds.")
     privileged: tuple[str, ...] = static((), "Entries of the observation for the critic alone.")
     critic_module: Any = opaque(None)  # replaces the critic's torso, in place of `module`
     critic: Literal["own", "central"] = static(
@@ -114,8 +126,15 @@ class PPO(Learner):
             raise BadInput("A minibatch of one step has no standardised advantage. Use fewer.")
 
     def init(self, spec: Spec, key: Array) -> AgentState:
-        model = Model.create(self.initial_params(spec, key), self.make_optimizer())
+        params = self.initial_params(spec, key)
+        model = self.new_model(members(self, spec).spec, params, self.make_optimizer())
         return AgentState(spec, {"model": model, "returns": RunningMoments.create()})
+
+    def new_scales(self, spec: Spec) -> Scales | None:
+        scales = super().new_scales(spec)
+        if scales is None or not self.standardize_targets:
+            return scales
+        return scales._replace(returns=RunningMoments.create())
 
     def network(self, spec: Spec) -> ActorCriticNetwork:
         return acting.make_network(self, spec)
@@ -131,7 +150,7 @@ class PPO(Learner):
         self, spec: Spec, params: PyTree, memory: PyTree, steps: TimeStep
     ) -> tuple[PyTree, Distribution, Array]:
         """The memory after [T, ...] rows, and the policy and value at each."""
-        return acting.run_network(self.network(spec), params, memory, steps, self.initial_std)
+        return acting.run_network(self, spec, params, memory, steps)
 
     def noise(self, spec: Spec, key: Array) -> Array:
         return members(self, spec).noise(functools.partial(policy_noise, spec.action), key)
@@ -145,6 +164,10 @@ class PPO(Learner):
         )
         return members(self, state.spec).act(one, memory, timestep, noise)
 
+    def seen(self, spec: Spec, window: Trajectory) -> Trajectory:
+        return members(self, spec).window(window)
+
+    @updates_scales
     def learn(
         self,
         state: AgentState,
@@ -153,7 +176,8 @@ class PPO(Learner):
         progress: ArrayLike,
         axis_name: str | None,
     ) -> tuple[AgentState, Metrics]:
-        trajectory = members(self, state.spec).window(trajectory)
+        self = self.replace(entropy_weight=self.entropy_weight_at(state.spec, progress))
+        trajectory = self.scaled(self.seen(state.spec, trajectory))
         batch, returns = self.batch(state, trajectory, axis_name)
         explained = explained_variance(batch.values, batch.targets, batch.valid, axis_name)
         figures = {"explained_variance": explained, **(batch.metrics or {})}
@@ -177,6 +201,14 @@ class PPO(Learner):
             whole=self._runs_own_code,
         )
         return state.replace(shared={"model": model, "returns": returns}), metrics | figures
+
+    def entropy_weight_at(self, spec: Spec, progress: ArrayLike) -> ArrayLike:
+        """On a grid, a policy with little entropy soon settles on one sequence of moves."""
+        weight = self.entropy_weight
+        if weight is None:
+            is_game = is_small_grid(spec.obs) and isinstance(spec.action, Discrete)
+            weight = 0.25 if is_game else 0.01
+        return annealed(weight, progress, self.anneal_entropy)
 
     def batch(
         self, state: AgentState, trajectory: Trajectory, axis_name: str | None
@@ -243,7 +275,8 @@ class PPO(Learner):
         excess = jnp.exp(log_ratio) - 1
         rows = jnp.stack([policy.entropy(), excess - log_ratio, jnp.abs(excess) > self.clip])
         entropy, approx_kl, clip_fraction = jax.vmap(masked_mean, (0, None))(rows, mask)
-        loss = policy_loss + self.value_weight * value_loss - self.entropy_weight * entropy
+        bonus = self.entropy_weight_at(spec, 0.0) * entropy  # `learn` has annealed the weight
+        loss = policy_loss + self.value_weight * value_loss - bonus
         metrics = {
             "policy_loss": policy_loss,
             "value_loss": value_loss,

@@ -11,8 +11,10 @@ from jax.typing import ArrayLike
 from jaxrl import losses, spaces
 from jaxrl.agents.ppo import PPO
 from jaxrl.errors import BadInput
-from jaxrl.learning.fit import Model, fit
+from jaxrl.learning.fit import fit
 from jaxrl.learning.learner import Learner, OptimizerName, overrides
+from jaxrl.learning.scales import Scales
+from jaxrl.learning.scaling import ScalingLearner, updates_scales
 from jaxrl.learning.windows import check_minibatches
 from jaxrl.networks.layers import Dense
 from jaxrl.networks.memory import Core, MemoryKind, empty_memory
@@ -34,7 +36,7 @@ class Batch(NamedTuple):
     memory: PyTree  # [1, B]
 
 
-class PQN(Learner):
+class PQN(ScalingLearner):
     """Q(lambda) on many environments, with LayerNorm in place of a replay and a target network."""
 
     learning_rate: float = inherited(Learner, "learning_rate", 1e-3)
@@ -44,7 +46,7 @@ class PQN(Learner):
     max_grad_norm: float | None = inherited(Learner, "max_grad_norm", 10.0)
     optimizer: OptimizerName = inherited(Learner, "optimizer", "radam")
 
-    gamma: float = inherited(PPO, "gamma")
+    gamma: float = inherited(PPO, "gamma", 0.99)
     q_lambda: float = traced(0.65, "The trace decay; 0 gives one-step targets.", low=0, high=1)
     exploration: float = traced(0.01, "The final chance of a random action.", low=0, high=1)
     exploration_span: float = traced(
@@ -76,15 +78,17 @@ class PQN(Learner):
 
     def init(self, spec: Spec, key: Array) -> AgentState:
         row = self.initial_memory(spec), spaces.zeros(spec.obs, 1), jnp.ones(1, bool)
-        model = Model.create(self.network(spec).init(key, *row)["params"], self.make_optimizer())
+        params = self.network(spec).init(key, *row)["params"]
+        model = self.new_model(spec, params, self.make_optimizer())
         return AgentState(spec, {"model": model, "exploration": jnp.float32(1)})
 
     def unroll(
         self, spec: Spec, params: PyTree, memory: PyTree, obs: PyTree, first: Array
     ) -> tuple[PyTree, Array]:
         """The memory after [T, ...] rows, and the values of all actions at each."""
+        obs = self.inputs(params, obs)
         result: PyTree = self.network(spec).apply({"params": params}, memory, obs, first)
-        return result[0], result[2].astype(jnp.float32)
+        return result[0], self.outputs(params, result[2].astype(jnp.float32))
 
     def noise(self, spec: Spec, key: Array) -> Array:
         """A coin that decides whether to explore, and a random value for each action."""
@@ -100,6 +104,10 @@ class PQN(Learner):
             values = jnp.where(noise[0] < state.shared["exploration"], noise[1:], values)
         return argmax(_allowed(values, timestep)), memory, ()
 
+    def unit(self, scales: Scales) -> ArrayLike:
+        return scales.return_unit(self.gamma)
+
+    @updates_scales
     def learn(
         self,
         state: AgentState,
@@ -110,7 +118,7 @@ class PQN(Learner):
     ) -> tuple[AgentState, Metrics]:
         model, before = state.shared["model"], trajectory.before
         memory = jax.tree.map(lambda x: x[None], trajectory.start_memory)
-        targets = self.targets(state.spec, model.params, trajectory)
+        targets = self.targets(state.spec, model.params, self.scaled(trajectory))
         batch = Batch(
             before.obs, before.first, trajectory.action, targets, trajectory.valid, memory
         )

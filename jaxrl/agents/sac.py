@@ -1,7 +1,9 @@
 """The soft actor-critic, with a learned temperature (Haarnoja et al. 2018, arXiv:1812.05905)."""
 
 import functools
+import itertools
 import math
+from dataclasses import KW_ONLY
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -20,6 +22,8 @@ from jaxrl.learning.fit import Model, check_divides, fit
 from jaxrl.learning.learner import Learner
 from jaxrl.learning.policy import check_privileged, privileged_entries
 from jaxrl.learning.replay import Replay, per_env_draws
+from jaxrl.learning.scales import Scales
+from jaxrl.learning.scaling import ScalingLearner, updates_scales
 from jaxrl.networks.heads import PolicyHead, ValueHead, policy_noise
 from jaxrl.networks.torsos import Torso, TorsoKind, check_torso
 from jaxrl.networks.towers import without
@@ -28,8 +32,6 @@ from jaxrl.tuning import columns
 from jaxrl.tuning.activations import tanh
 from jaxrl.tuning.memory import device_memory, size_in_bytes
 from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
-
-_TWINS = ("critic_1", "critic_2")
 
 
 class Batch(NamedTuple):
@@ -42,15 +44,16 @@ class Batch(NamedTuple):
     valid: Array
 
 
-class SAC(Learner):
+class SAC(ScalingLearner):
     """Soft actor-critic: twin critics, a learned temperature and a replay on the device."""
 
+    learning_rate: float = inherited(Learner, "learning_rate", 1e-3)
     num_envs: int = inherited(Learner, "num_envs", 4)
     rollout_length: int = inherited(Learner, "rollout_length", 4)
     max_grad_norm: float | None = inherited(Learner, "max_grad_norm", None)
     epsilon: float = inherited(Learner, "epsilon", 1e-8)
 
-    gamma: float = inherited(PPO, "gamma")
+    gamma: float = inherited(PPO, "gamma", 0.99)
     gradient_steps: int | None = static(
         None, "Optimiser steps in an update; none is one for each environment step.", low=1
     )
@@ -60,12 +63,17 @@ class SAC(Learner):
         1000, "Steps of random actions before learning starts.", low=0, below=2**31
     )
     target_rate: float = traced(0.005, "How far the target critics follow a step.", above=0, high=1)
-    initial_temperature: float = traced(1.0, "The entropy's weight at the start.", above=0)
+    initial_temperature: float = traced(0.01, "The entropy's weight at the start.", above=0)
     target_entropy: float = traced(-1.0, "The entropy aimed at, for each action dimension.")
 
     torso: TorsoKind = inherited(PPO, "torso")
-    hidden_sizes: tuple[int, ...] = inherited(PPO, "hidden_sizes", (256, 256))
+    hidden_sizes: tuple[int, ...] = inherited(PPO, "hidden_sizes", (128, 128))
     privileged: tuple[str, ...] = inherited(PPO, "privileged")
+
+    _: KW_ONLY
+    layer_norm: bool = static(True, "Normalise each hidden layer of the actor and the critics.")
+    critics: int = static(2, "How many critics there are.", low=1, high=20)
+    n_step: int = static(3, "The rewards in a target, before it bootstraps.", low=1, high=100)
 
     @property
     def needs_raw_rows(self) -> bool:
@@ -92,29 +100,38 @@ class SAC(Learner):
 
     def actor(self, spec: Spec) -> nn.Module:
         seen = without(spec.obs, privileged_entries(self, spec))
-        torso = Torso(seen, self.hidden_sizes, "relu", self.torso, self.precision)
-        return nn.Sequential([torso, PolicyHead(spec.action, "state", True, self.precision)])
+        head = PolicyHead(spec.action, "state", True, self.precision)
+        return nn.Sequential([self._torso(seen), head])
 
     def critic(self, spec: Spec) -> nn.Module:
         inputs = spec.obs, _flat(spec.action)
-        torso = Torso(inputs, self.hidden_sizes, "relu", self.torso, self.precision)
-        return nn.Sequential([torso, ValueHead(self.precision)])
+        return nn.Sequential([self._torso(inputs), ValueHead(self.precision)])
+
+    def _torso(self, inputs: PyTree) -> Torso:
+        layers = self.hidden_sizes, "relu", self.torso, self.precision
+        return Torso(inputs, *layers, layer_norm=self.layer_norm)
+
+    @property
+    def critic_names(self) -> list[str]:
+        return [f"critic_{number + 1}" for number in range(self.critics)]
 
     def policy(self, spec: Spec, params: PyTree, obs: PyTree) -> Gaussian:
-        return _applied(
-            self.actor(spec), params["actor"], without(obs, privileged_entries(self, spec))
-        )
+        seen = without(self.inputs(params, obs), privileged_entries(self, spec))
+        return _applied(self.actor(spec), params["actor"], seen)
 
     def q_values(self, spec: Spec, params: PyTree, obs: PyTree, action: Array) -> list[Array]:
-        """Each twin's, of flat actions from -1 to 1."""
-        return [_applied(self.critic(spec), params[name], (obs, action)) for name in _TWINS]
+        """Each critic's, of flat actions from -1 to 1."""
+        critic, inputs = self.critic(spec), (self.inputs(params, obs), action)
+        return [
+            self.outputs(params, _applied(critic, params[x], inputs)) for x in self.critic_names
+        ]
 
     def init(self, spec: Spec, key: Array) -> AgentState:
-        (actor_key, *keys), row = jax.random.split(key, 3), spaces.zeros(spec.obs)
+        (actor_key, *keys), row = jax.random.split(key, 1 + self.critics), spaces.zeros(spec.obs)
         both = row, spaces.zeros(_flat(spec.action))
         critics = {
             name: self.critic(spec).init(key, both)["params"]
-            for name, key in zip(_TWINS, keys, strict=True)
+            for name, key in zip(self.critic_names, keys, strict=True)
         }
         params = critics | {
             "actor": self.actor(spec).init(actor_key, without(row, privileged_entries(self, spec)))[
@@ -122,7 +139,7 @@ class SAC(Learner):
             ],
             "log_temperature": jnp.log(jnp.float32(self.initial_temperature)),
         }
-        model = Model.create(params, self.make_optimizer())
+        model = self.new_model(spec, params, self.make_optimizer())
         shared = {"model": model, "target": critics, "random_steps": jnp.int32(self.random_steps)}
         return AgentState(spec, shared, self.empty_replay(spec))
 
@@ -140,6 +157,10 @@ class SAC(Learner):
         action = policy.action(policy.perturbed(noise[0]))
         return jnp.where(state.shared["random_steps"] > 0, noise[1], action), memory, ()
 
+    def unit(self, scales: Scales) -> ArrayLike:
+        return scales.return_unit(self.gamma)
+
+    @updates_scales
     def learn(
         self,
         state: AgentState,
@@ -162,7 +183,7 @@ class SAC(Learner):
                 axis_name=axis_name,
                 valid=lambda batch: batch.valid,
             )
-            critics = {name: model.params[name] for name in _TWINS}
+            critics = {name: model.params[name] for name in self.critic_names}
             return (model, optax.incremental_update(critics, target, self.target_rate)), metrics
 
         start = state.shared["model"], state.shared["target"]
@@ -184,20 +205,22 @@ class SAC(Learner):
     ) -> Batch:
         """Equally many transitions from each environment, with the critics' targets."""
         keys, count = jax.random.split(key), self.batch_size // self.num_envs
-        window = replay.transitions(keys[0], count, axis_name)
-        rows = window.before.obs, window.action, window.after, window.valid
-        obs, action, after, valid = jax.tree.map(lambda x: x[0], rows)
+        window = self.scaled(replay.transitions(keys[0], count, axis_name, self.n_step))
+        rows = window.before.obs, window.action, window.valid
+        obs, action, valid = jax.tree.map(lambda x: x[0], rows)
+        after = jax.tree.map(lambda x: x[-1], window.steps)  # a shorter window repeats its end
+        discounts = self.gamma ** jnp.arange(self.n_step)[:, None]
         shape = count, 2, *_flat(spec.action).shape
         noise = per_env_draws(jax.random.normal, keys[1], len(replay.head), shape, axis_name)
         noise, next_noise = jnp.unstack(jax.lax.collapse(noise, 0, 2), axis=1)
         policy = self.policy(spec, params, after.obs)
         sample = policy.perturbed(next_noise)
         targets = losses.soft_q_targets(
-            after.reward,
-            jnp.minimum(*self.q_values(spec, target, after.obs, tanh(sample))),
+            (discounts * window.after.reward).sum(0, where=window.valid),
+            _pessimistic(self.q_values(spec, target, after.obs, tanh(sample))),
             policy.log_prob(sample),
             after.terminated,
-            gamma=self.gamma,
+            gamma=self.gamma ** window.valid.sum(0),
             temperature=jnp.exp(params["log_temperature"]),
         )
         return Batch(obs, _centred(spec.action, action), targets, noise, valid)
@@ -209,7 +232,7 @@ class SAC(Learner):
         policy = self.policy(spec, params, batch.obs)
         sample = policy.perturbed(batch.noise)
         log_probs, frozen = policy.log_prob(sample), jax.lax.stop_gradient(params)
-        worth = jnp.minimum(*self.q_values(spec, frozen, batch.obs, tanh(sample)))
+        worth = _pessimistic(self.q_values(spec, frozen, batch.obs, tanh(sample)))
         aim = self.target_entropy * sample.shape[-1]
         terms: Any = {
             "value_loss": sum(losses.value_loss(q, batch.targets, mask=mask) for q in values),
@@ -226,6 +249,12 @@ class SAC(Learner):
             "entropy": -losses.masked_mean(log_probs, mask),
             "q_value": losses.masked_mean(values[0], mask),
         }
+
+
+def _pessimistic(values: list[Array]) -> Array:
+    """The lesser of two critics, averaged over all pairs, so that more of them add no bias."""
+    pairs = [jnp.minimum(*pair) for pair in itertools.combinations(values, 2)] or values
+    return functools.reduce(jnp.add, pairs) / len(pairs)
 
 
 def _applied(network: Any, params: PyTree, inputs: PyTree) -> Any:

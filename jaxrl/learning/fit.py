@@ -10,6 +10,7 @@ import optax
 from jax import Array
 
 from jaxrl.errors import BadInput
+from jaxrl.learning.scales import Scales
 from jaxrl.learning.shuffle import permutations
 from jaxrl.networks import state as module_state
 from jaxrl.tuning import scans
@@ -67,6 +68,11 @@ def fit(
     Returns:
         The new model, and the means over the steps of the metrics, "loss" and "grad_norm".
     """
+    if isinstance(model.params, dict) and isinstance(model.params.get("scales"), Scales):
+        raise BadInput(
+            "These parameters hold running statistics, which an optimiser must not train. Mark "
+            "your `learn` with @jaxrl.learning.scaling.updates_scales."
+        )
     params, kept = module_state.split(model.params)
     weights, as_params = as_stepped(params, optimizer)
     transform, steps = _combined(optimizer), epochs * minibatches
@@ -125,7 +131,9 @@ def fit(
 def weights_of(tree: PyTree) -> list[Any]:
     """The arrays that the `Model`s in a tree train; without one, all of its arrays."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Model))
-    return jax.tree.leaves([node.params for node in nodes if isinstance(node, Model)] or tree)
+    params = [node.params for node in nodes if isinstance(node, Model)] or tree
+    leaves = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Scales))
+    return [leaf for leaf in leaves if not isinstance(leaf, Scales)]
 
 
 def device_share(mask: Array, axis_name: str | None) -> Array | float:

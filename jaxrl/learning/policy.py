@@ -13,7 +13,7 @@ from jax import Array
 from jaxrl import spaces
 from jaxrl.distributions import Distribution
 from jaxrl.errors import BadInput, unknown
-from jaxrl.learning.learner import Learner
+from jaxrl.learning.scaling import ScalingLearner
 from jaxrl.learning.teams import GLOBAL, is_central, members
 from jaxrl.networks import state as module_state
 from jaxrl.networks.heads import PolicyHead, ValueHead, policy_noise
@@ -73,7 +73,8 @@ def make_network(agent: Any, spec: Spec) -> ActorCriticNetwork:
         torso = Torso(obs, *sizes) if module is None else as_torso(obs, module)
         return Tower(torso, Core(agent.memory, agent.memory_size, agent.precision), head)
 
-    head = PolicyHead(spec.action, agent.deviation, agent.squash, agent.precision)
+    bounding = agent.squash, agent.precision, agent.scale_actions
+    head = PolicyHead(spec.action, agent.deviation, *bounding)
     actor = tower(without(spec.obs, hidden), agent.module, head)
     critic: nn.Module = ValueHead(agent.precision)
     if not agent.shared_network:
@@ -94,10 +95,13 @@ def make_params(network: nn.Module, memory: PyTree, spec: Spec, key: Array) -> P
 
 
 def run_network(
-    network: nn.Module, params: PyTree, memory: PyTree, steps: TimeStep, initial_std: float
+    agent: Any, spec: Spec, params: PyTree, memory: PyTree, steps: TimeStep
 ) -> Unrolled:
-    inputs = memory, steps.obs, steps.first, steps.action_mask, initial_std
-    return module_state.apply(network, params, *inputs)
+    """The one way from raw observations to a policy and values."""
+    obs = agent.inputs(params, steps.obs)
+    inputs = memory, obs, steps.first, steps.action_mask, agent.initial_std
+    memory, policy, values = module_state.apply(agent.network(spec), params, *inputs)
+    return memory, policy, agent.outputs(params, values)
 
 
 def sample_action(
@@ -121,7 +125,7 @@ def sample_log_probs(policy: Distribution, trajectory: Trajectory) -> Array:
     return policy.log_prob(jnp.concatenate([samples, samples[-1:]]))[:-1]
 
 
-class PolicyLearner(Learner):
+class PolicyLearner(ScalingLearner):
     """A subclass gives `network`, `initial_memory`, `init` and `learn`.
 
     The weights are `state.shared["model"].params`.
@@ -137,7 +141,7 @@ class PolicyLearner(Learner):
 
     def unroll(self, spec: Spec, params: PyTree, memory: PyTree, steps: TimeStep) -> Unrolled:
         """The memory after [T, ...] rows, and the policy and value at each."""
-        return run_network(self.network(spec), params, memory, steps, self.initial_std)
+        return run_network(self, spec, params, memory, steps)
 
     def noise(self, spec: Spec, key: Array) -> Array:
         return policy_noise(spec.action, key)

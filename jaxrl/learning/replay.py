@@ -113,13 +113,15 @@ class Replay(struct.PyTreeNode):
         wrapped = ~(self.steps.last[0, head] & self.steps.first[0, head])
         return jnp.where(wrapped, self.capacity, head)
 
-    def transitions(self, key: Array, count: int, axis_name: str | None) -> Trajectory:
-        """As `sample` with length 1, in a time that does not grow with the capacity.
+    def transitions(
+        self, key: Array, count: int, axis_name: str | None, length: int = 1
+    ) -> Trajectory:
+        """As `sample`, in a time that does not grow with the capacity.
 
         It draws among all written rows, so those that start no transition come too, as not `valid`.
         """
         draw = functools.partial(jax.random.randint, minval=0, maxval=self.filled())
-        return self._windows(per_env_draws(draw, key, len(self.head), (count,), axis_name), 1)
+        return self._windows(per_env_draws(draw, key, len(self.head), (count,), axis_name), length)
 
     def _continues(self, envs: Array | None = None, slots: Array | None = None) -> Array:
         """Whether the next slot holds a row's successor; by default for all [B, capacity]."""

@@ -1,9 +1,8 @@
 """The base of agents that wrap another, as an optax wrapper does an optimiser."""
 
 import functools
-import warnings
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -15,6 +14,7 @@ class AgentWrapper(Agent):
     """Passes everything on. Each part of its state is {"inner": the agent's, "own": its own}."""
 
     agent: Agent
+    switch: ClassVar[str] = ""  # its flag, and the prefix of its settings' flags
 
     @property
     def multi_agent(self) -> bool:
@@ -28,23 +28,29 @@ class AgentWrapper(Agent):
     def acts_with_lag(self) -> bool:
         return self.agent.acts_with_lag
 
+    @property
+    def wrapped(self) -> Agent:
+        """The agent as it is run."""
+        return self.agent
+
     def __getattr__(self, name: str) -> Any:
         """A setting that the wrapper lacks is the wrapped agent's."""
-        if name == "agent" or name.startswith("_"):
+        if name in ("agent", "wrapped") or name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self.agent, name)
+        return getattr(self.wrapped, name)
 
     def replace(self, **changes: Any) -> Self:
-        """Settings that the wrapper lacks are changed in the wrapped agent."""
-        own = {name: changes.pop(name) for name in vars(self) if name in changes}
-        agent = own.pop("agent", self.agent)
-        for name in own.keys() & _setting_names(agent):
-            warnings.warn(
-                f"{name} is ambiguous: this changes that of {type(self).__name__}, not that of the "
-                f"agent inside. To say which, use dataclasses.replace(wrapper, {name}=...) or "
-                f"wrapper.replace(agent=wrapper.agent.replace({name}=...)).",
-                stacklevel=2,
-            )
+        """A name that the wrapped agent has changes its setting, as on the command line.
+
+        A wrapper's own also go by the names of their flags, such as `normalize_rewards_clip`.
+        """
+        agent = changes.pop("agent", self.agent)
+        own, taken = {}, _setting_names(agent)
+        for name in vars(self):
+            if (flag := f"{self.switch}_{name}") in changes:
+                own[name] = changes.pop(flag)
+            elif name in changes and name not in taken:
+                own[name] = changes.pop(name)
         return super().replace(agent=agent.replace(**changes) if changes else agent, **own)
 
     def inner_spec(self, spec: Spec) -> Spec:
@@ -72,24 +78,24 @@ class AgentWrapper(Agent):
         axis_name: str | None,
     ) -> tuple[AgentState, Metrics]:
         """Lets the wrapped agent learn, and returns its own new state."""
-        return self.agent.learn(self.inner(state), trajectory, key, progress, axis_name)
+        return self.wrapped.learn(self.inner(state), trajectory, key, progress, axis_name)
 
     def batch_shape(self, spec: Spec) -> tuple[int, int]:
         return self.agent.batch_shape(self.inner_spec(spec))
 
     def check(self, spec: Spec, devices: int = 1) -> None:
-        self.agent.check(self.inner_spec(spec), devices)
+        self.wrapped.check(self.inner_spec(spec), devices)
 
     def initial_memory(self, spec: Spec) -> PyTree:
-        return self.agent.initial_memory(self.inner_spec(spec))
+        return self.wrapped.initial_memory(self.inner_spec(spec))
 
     def noise(self, spec: Spec, key: Array) -> PyTree:
-        return self.agent.noise(self.inner_spec(spec), key)
+        return self.wrapped.noise(self.inner_spec(spec), key)
 
     def act(
         self, state: AgentState, memory: PyTree, timestep: TimeStep, noise: PyTree, greedy: bool
     ) -> tuple[Array, PyTree, PyTree]:
-        return self.agent.act(self.inner(state), memory, timestep, noise, greedy)
+        return self.wrapped.act(self.inner(state), memory, timestep, noise, greedy)
 
     def stages(self, steps: int) -> list[Stage]:
         """The wrapped agent's stages, of which only the last is wrapped."""

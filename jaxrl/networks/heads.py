@@ -43,6 +43,7 @@ class PolicyHead(nn.Module):
     deviation: Deviation = "learned"
     squash: bool = False
     dtype: DTypeLike = jnp.float32
+    stretch: bool = False
 
     @nn.compact
     def __call__(
@@ -62,7 +63,7 @@ class PolicyHead(nn.Module):
                 log_std += self.param("log_std", nn.initializers.zeros, (size,))
             elif self.deviation == "state":
                 log_std += jnp.clip(outputs(size, "log_std"), -10, 2)
-            return Gaussian(mean, log_std, space.low, space.high, self.squash)
+            return Gaussian(mean, log_std, space.low, space.high, self.squash, self.stretch)
 
         if isinstance(space := self.space, Mixed):
             return Joint(discrete(space.discrete), continuous(space.continuous))

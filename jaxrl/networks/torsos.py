@@ -49,8 +49,9 @@ def as_floats(space: Space, x: Array, dtype: DTypeLike = jnp.float32) -> Array:
     if isinstance(space, MultiDiscrete):
         parts = [jax.nn.one_hot(x[..., i], n, dtype=dtype) for i, n in enumerate(space.sizes)]
         return jnp.concatenate(parts, -1)
+    is_raw = not jnp.issubdtype(x.dtype, jnp.floating)  # floats have been standardised already
     x = x.astype(dtype) if space.shape else x.astype(dtype)[..., None]
-    if isinstance(space, Box) and space.dtype == np.uint8:
+    if isinstance(space, Box) and space.dtype == np.uint8 and is_raw:
         return x / float(min(space.high.max(initial=1), 255))
     return x
 
@@ -84,6 +85,11 @@ def torso_for(space: Space, kind: str) -> str:
             f"but the observation is {space.shape}. Use torso auto."
         )
     return kind
+
+
+def is_small_grid(obs: Any) -> bool:
+    """Whether the observation is one array of planes that `auto` flattens, as in MinAtar."""
+    return isinstance(obs, Box) and len(obs.shape) == 3 and torso_for(obs, "auto") == "mlp"
 
 
 def check_torso(spaces: Any, kind: str) -> None:

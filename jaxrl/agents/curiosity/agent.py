@@ -14,7 +14,9 @@ from jaxrl.agents.curiosity.networks import CuriosityNetwork, Encoder, EncoderKi
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import Model, check_divides, device_share, fit
 from jaxrl.learning.learner import Learner, OptimizerName
+from jaxrl.learning.scaling import SCALES, empty_scales, taken_in
 from jaxrl.learning.statistics import RunningMoments
+from jaxrl.learning.windows import acted_on
 from jaxrl.learning.wrapper import AgentWrapper
 from jaxrl.losses.masking import masked_mean
 from jaxrl.networks.layers import Activation
@@ -38,9 +40,11 @@ class Curious(AgentWrapper):
     """Add a bonus for transitions that the Intrinsic Curiosity Module fails to predict.
 
     The module shares neither weights nor optimiser with the agent, and takes no part in acting.
+    It scales observations and rewards if the agent does, so the bonus has no unit either.
     Its weights are `state.shared["own"]["model"].params`.
     """
 
+    switch = "curiosity"
     bonus_weight: float = traced(0.01, "Eta, the weight of the prediction error.", low=0)
     reward_weight: float = traced(
         1.0, "The weight of the environment's reward; 0 is pure curiosity.", low=0
@@ -98,7 +102,8 @@ class Curious(AgentWrapper):
         inputs = spaces.zeros((spec.obs, spec.action, spec.obs), 1)
         params = self.network(spec).init(jax.random.fold_in(key, _OWN_STREAM), *inputs)["params"]
         model = Model.create(params, self.module_optimizer())
-        own = {"model": model, "errors": RunningMoments.create()}
+        own: PyTree = {"model": model, "errors": RunningMoments.create()}
+        own[SCALES] = empty_scales(self.agent, spec)
         last_bonus = jnp.zeros(self.batch_shape(spec)[1], jnp.float32)
         return self.outer(spec, self.agent.init(spec, key), own, last_bonus)
 
@@ -111,12 +116,18 @@ class Curious(AgentWrapper):
         axis_name: str | None,
     ) -> tuple[AgentState, Metrics]:
         steps, valid = trajectory.steps, trajectory.valid
-        batch = Transitions(trajectory.before.obs, trajectory.action, trajectory.after.obs, valid)
+        obs, earned, scales = steps.obs, steps.reward, state.shared["own"][SCALES]
+        if (before := scales) is not None:
+            scales = taken_in(before, trajectory, axis_name)
+            obs = scales.for_learning(before).standardize(obs, getattr(self, "observation_clip", 0))
+            earned /= scales.reward_unit
+        next_obs = jax.tree.map(lambda x: x[1:], obs)
+        batch = Transitions(acted_on(obs), trajectory.action, next_obs, valid)
         bonus, errors = self.bonus(state, batch, axis_name)
 
         # The first row is the previous window's last, and an agent with a replay may keep either.
         paid = jnp.concatenate([state.per_env["own"][None], bonus])
-        reward = self.reward_weight * steps.reward + paid
+        reward = self.reward_weight * earned + paid
         if self.clip is not None:
             reward = jnp.clip(reward, -self.clip, self.clip)
         rewarded = trajectory.replace(steps=steps.replace(reward=reward))
@@ -134,7 +145,8 @@ class Curious(AgentWrapper):
         )
         own_metrics["bonus"] = masked_mean(bonus, valid, axis_name)
         metrics |= {f"curiosity_{name}": value for name, value in own_metrics.items()}
-        return self.outer(state.spec, inner, {"model": model, "errors": errors}, bonus[-1]), metrics
+        own = {"model": model, "errors": errors, SCALES: scales}
+        return self.outer(state.spec, inner, own, bonus[-1]), metrics
 
     def predict(self, spec: Spec, params: PyTree, batch: Transitions) -> Predictions:
         outputs: Any = self.network(spec).apply(

@@ -16,8 +16,9 @@ from jax.typing import ArrayLike
 from jaxrl import losses, spaces
 from jaxrl.agents.feudal.networks import FeudalNetwork, Manager, Pairs, Percept, Plan, Worker, pool
 from jaxrl.errors import BadInput
-from jaxrl.learning.fit import Model, device_share, fit
+from jaxrl.learning.fit import device_share, fit
 from jaxrl.learning.learner import Learner, annealed
+from jaxrl.learning.scaling import ScalingLearner, updates_scales
 from jaxrl.learning.windows import acted_on, device_shares, window_gae
 from jaxrl.losses.feudal import cosine, unit
 from jaxrl.losses.masking import masked_mean
@@ -60,7 +61,7 @@ class Kept(NamedTuple):
     past: Pairs  # the manager's memory before them
 
 
-class Feudal(Learner):
+class Feudal(ScalingLearner):
     """FeUdal Networks: a manager sets directions in a latent space, and a worker follows them."""
 
     learning_rate: float = inherited(Learner, "learning_rate", 1e-3)
@@ -140,7 +141,8 @@ class Feudal(Learner):
         kept = jax.tree.map(
             lambda x: jnp.broadcast_to(x, (self.num_envs, *x.shape)), Kept(rows, memory.past.pairs)
         )
-        return AgentState(spec, {"model": Model.create(params, self.make_optimizer())}, kept)
+        model = self.new_model(spec, params, self.make_optimizer())
+        return AgentState(spec, {"model": model}, kept)
 
     def noise(self, spec: Spec, key: Array) -> tuple[Array, Array, Array]:
         action_key, explore_key, goal_key = jax.random.split(key, 3)
@@ -151,8 +153,10 @@ class Feudal(Learner):
     def act(
         self, state: AgentState, memory: Memory, timestep: TimeStep, noise: PyTree, greedy: bool
     ) -> tuple[Array, Memory, Decision]:
-        network = self.network(state.spec).bind({"params": state.shared["model"].params})
-        return self.decide(network, memory, timestep, noise, greedy)
+        params = state.shared["model"].params
+        network = self.network(state.spec).bind({"params": params})
+        row = timestep.replace(obs=self.inputs(params, timestep.obs))
+        return self.decide(network, memory, row, noise, greedy)
 
     def decide(
         self, network: FeudalNetwork, memory: Memory, row: TimeStep, noise: PyTree, greedy: bool
@@ -171,6 +175,7 @@ class Feudal(Learner):
         action = policy.mode() if greedy else policy.perturbed(gumbel)
         return action[0], Memory(past, worker), _rows(decision, 0)
 
+    @updates_scales
     def learn(
         self,
         state: AgentState,
@@ -179,6 +184,7 @@ class Feudal(Learner):
         progress: ArrayLike,
         axis_name: str | None,
     ) -> tuple[AgentState, Metrics]:
+        trajectory = self.scaled(trajectory)
         entropy_weight = annealed(self.entropy_weight, progress, self.anneal_entropy)
         loss = functools.partial(self.loss, state, entropy_weight, axis_name)
         optimizer = self.make_optimizer(progress * (1 - self.final_rate_share))
@@ -216,7 +222,7 @@ class Feudal(Learner):
         past = _rows(_swapped(trajectory.start_memory.past), slice(-c, None))
         decisions = _joined(past, trajectory.extras)
 
-        percept = network.percept(rows.obs)
+        percept = network.percept(self.inputs(params, rows.obs))
         plan = network.manager(kept.past, percept, rows.first)
         terms = self.manager_terms(rows, plan, decisions.explored, axis_name)
         terms |= self.worker_terms(network, trajectory, rows, percept, plan, decisions, axis_name)

@@ -93,6 +93,7 @@ class I2A(Learner):
     model_exploration: float = inherited(ModelFitting, "exploration", 0.1)
 
     _: dataclasses.KW_ONLY
+    scale_rewards: bool = inherited(A2C, "scale_rewards")
     model_history: float | None = inherited(ModelFitting, "history")
     model_pools_events: bool = inherited(ModelFitting, "pools_events")
     model_counts_sprites: bool = inherited(ModelFitting, "counts_sprites")
@@ -307,6 +308,7 @@ class I2A(Learner):
     def _a2c(self, **others: Any) -> A2C:
         """A2C with every setting that this agent shares with it."""
         common = {name: value for name, value in vars(self).items() if hasattr(A2C, name)}
+        common["scale_observations"] = False  # frames have the palette's colours, from 0 to 1
         if overrides(self, I2A, "make_optimizer", "update_rule"):
             return _Delegating(**common, shared_network=True, **others, owner=self)
         return A2C(**common, shared_network=True, **others)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.errors import BadInput
+from jaxrl.learning.scaling import SCALES
 from jaxrl.types import AgentState, PyTree
 
 
@@ -47,4 +48,8 @@ def _grafted(baseline: PyTree, own: PyTree) -> PyTree:
         return jnp.pad(given, [(0, n - m) for m, n in zip(given.shape, wanted.shape, strict=True)])
 
     policy = baseline["policy"] | {"torso": torso}
-    return jax.tree.map(lengthened, baseline | {"policy": policy}, own)
+    weights = {"policy": policy, "value": baseline["value"]}
+    grafted = jax.tree.map(lengthened, weights, {name: own[name] for name in weights})
+    if SCALES in own:  # the values are in the baseline's unit
+        grafted[SCALES] = own[SCALES]._replace(rewards=baseline[SCALES].rewards)
+    return grafted

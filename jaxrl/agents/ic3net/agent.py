@@ -20,8 +20,9 @@ from jaxrl.agents.ic3net.networks import (
     TeamNetwork,
 )
 from jaxrl.errors import BadInput
-from jaxrl.learning.fit import Model, device_share, fit
+from jaxrl.learning.fit import device_share, fit
 from jaxrl.learning.learner import Learner, annealed
+from jaxrl.learning.scaling import ScalingLearner, updates_scales
 from jaxrl.losses.masking import masked_mean, standardized
 from jaxrl.networks.heads import policy_noise
 from jaxrl.networks.memory import clear
@@ -36,7 +37,7 @@ class Memory(NamedTuple):
     gate: Array  # [A]; chosen on the previous step, and in force on this one
 
 
-class IC3Net(Learner):
+class IC3Net(ScalingLearner):
     """Agents that learn when to talk: IC3Net, and as presets CommNet, IC and IRIC."""
 
     learning_rate: float = inherited(Learner, "learning_rate", 3e-3)
@@ -115,7 +116,7 @@ class IC3Net(Learner):
         if self.gated:
             rate = self.initial_talk_rate
             params["gate"]["logits"]["bias"] += jnp.log(2 * jnp.array([1 - rate, rate]))
-        return AgentState(spec, {"model": Model.create(params, self.make_optimizer())})
+        return AgentState(spec, {"model": self.new_model(spec, params, self.make_optimizer())})
 
     def initial_memory(self, spec: Spec) -> Memory:
         zeros = jnp.zeros((_agents(spec), self.hidden_size), jnp.float32)
@@ -131,9 +132,10 @@ class IC3Net(Learner):
         if self.detach_gap is not None and (rows_given := len(steps.first)) > 1:
             time = jnp.arange(rows_given) % ((spec.horizon or rows_given) + 1)
             detach = time % self.detach_gap == 0
-        rows = Rows(steps.obs, steps.first, alive, talking, forget, detach, steps.action_mask)
-        outputs: Any = self.network(spec).apply({"params": params}, state, rows)
-        return outputs
+        obs = self.inputs(params, steps.obs)
+        rows = Rows(obs, steps.first, alive, talking, forget, detach, steps.action_mask)
+        result: Any = self.network(spec).apply({"params": params}, state, rows)
+        return result[0], result[1]._replace(values=self.outputs(params, result[1].values))
 
     def noise(self, spec: Spec, key: Array) -> tuple[Array, Array]:
         keys = jax.random.split(key, _agents(spec) + 1)
@@ -173,6 +175,7 @@ class IC3Net(Learner):
         unit = jnp.clip(self.action_scale * sample, -1, 1).reshape(-1, *space.shape)
         return space.low + (space.high - space.low) * (unit + 1) / 2
 
+    @updates_scales
     def learn(
         self,
         state: AgentState,
@@ -185,7 +188,7 @@ class IC3Net(Learner):
         loss = functools.partial(self.loss, state.spec, entropy_weight, axis_name)
         optimizer = self.make_optimizer(progress)
         model, metrics = fit(
-            loss, state.shared["model"], optimizer, trajectory, axis_name=axis_name
+            loss, state.shared["model"], optimizer, self.scaled(trajectory), axis_name=axis_name
         )
         figures = _team_figures(state.spec, trajectory, axis_name)
         return state.replace(shared={"model": model}), metrics | figures

@@ -9,9 +9,10 @@ from jax.typing import ArrayLike
 from jaxrl import losses
 from jaxrl.agents.librarian.networks import ActionEmbedding
 from jaxrl.errors import BadInput
-from jaxrl.learning.fit import Model, fit
+from jaxrl.learning.fit import fit
 from jaxrl.learning.learner import Learner
 from jaxrl.learning.policy import PolicyLearner
+from jaxrl.learning.scaling import updates_scales
 from jaxrl.learning.windows import device_shares, window_gae
 from jaxrl.losses.masking import masked_mean
 from jaxrl.networks.heads import PolicyHead, ValueHead
@@ -61,11 +62,12 @@ class Librarian(PolicyLearner):
 
     def init(self, spec: Spec, key: Array) -> AgentState:
         params = self.initial_params(spec, key)
-        return AgentState(spec, {"model": Model.create(params, self.make_optimizer())})
+        return AgentState(spec, {"model": self.new_model(spec, params, self.make_optimizer())})
 
     def initial_memory(self, spec: Spec) -> PyTree:
         return empty_memory("lstm", self.memory_size), ()
 
+    @updates_scales
     def learn(
         self,
         state: AgentState,
@@ -77,7 +79,7 @@ class Librarian(PolicyLearner):
         loss = functools.partial(self.loss, state.spec, axis_name)
         optimizer = self.make_optimizer(progress)
         model, metrics = fit(
-            loss, state.shared["model"], optimizer, trajectory, axis_name=axis_name
+            loss, state.shared["model"], optimizer, self.scaled(trajectory), axis_name=axis_name
         )
         return state.replace(shared={"model": model}), metrics
 

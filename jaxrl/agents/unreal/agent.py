@@ -25,9 +25,10 @@ from jaxrl.agents.unreal.senses import (
     vision_for,
 )
 from jaxrl.errors import BadInput
-from jaxrl.learning.fit import Model, fit
+from jaxrl.learning.fit import fit
 from jaxrl.learning.learner import Learner, redeclares
 from jaxrl.learning.replay import Replay
+from jaxrl.learning.scaling import ScalingLearner, updates_scales
 from jaxrl.learning.windows import acted_on, device_shares, window_gae, window_vtrace
 from jaxrl.losses.masking import masked_mean
 from jaxrl.networks.heads import policy_noise
@@ -47,7 +48,7 @@ class Batch(NamedTuple):
     skewed: Trajectory | None
 
 
-class Unreal(Learner):
+class Unreal(ScalingLearner):
     """UNREAL with language: a recurrent actor-critic with auxiliary tasks on a replay."""
 
     learning_rate: float = inherited(Learner, "learning_rate", 1e-3)
@@ -55,7 +56,7 @@ class Unreal(Learner):
     rollout_length: int = inherited(Learner, "rollout_length", 16)
     gamma: float = inherited(PPO, "gamma", 0.99)
     gae_lambda: float = inherited(PPO, "gae_lambda", 0.9)
-    entropy_weight: float = inherited(PPO, "entropy_weight", 0.01)
+    entropy_weight: float = traced(0.01, "The weight of the entropy bonus.", low=0)
     value_weight: float = inherited(PPO, "value_weight", 0.25)
 
     tasks: tuple[Task, ...] = static(
@@ -161,7 +162,8 @@ class Unreal(Learner):
 
         params = self.network(spec).init(key, method=call_heads)["params"]
         replay = Replay.create(spec, self.num_envs, self.replay_size, memory) if tasks else None
-        return AgentState(spec, {"model": Model.create(params, self.make_optimizer())}, replay)
+        model = self.new_model(spec, params, self.make_optimizer())
+        return AgentState(spec, {"model": model}, replay)
 
     def initial_memory(self, spec: Spec) -> PyTree:
         return tuple(empty_memory("lstm", size) for size in self.core_sizes)
@@ -173,13 +175,16 @@ class Unreal(Learner):
         self, state: AgentState, memory: PyTree, timestep: TimeStep, noise: PyTree, greedy: bool
     ) -> tuple[Array, PyTree, PyTree]:
         """Records the memory that it was given, so that a replayed window can start anywhere."""
-        network = self.network(state.spec).bind({"params": state.shared["model"].params})
-        unrolled = network(memory, jax.tree.map(lambda x: x[None], timestep))
+        params = state.shared["model"].params
+        network = self.network(state.spec).bind({"params": params})
+        row = timestep.replace(obs=self.inputs(params, timestep.obs))
+        unrolled = network(memory, jax.tree.map(lambda x: x[None], row))
         action = unrolled.policy.mode() if greedy else unrolled.policy.perturbed(noise)
         if self.acts_with_lag:
             memory = Scored(memory, unrolled.policy.log_prob(action)[0])
         return action[0], unrolled.memory, memory
 
+    @updates_scales
     def learn(
         self,
         state: AgentState,
@@ -216,6 +221,7 @@ class Unreal(Learner):
     ) -> tuple[Array, Metrics]:
         """L = L_policy + value_weight * L_value - entropy_weight * H + sum(weight * L_task)."""
         network, tasks = self.network(spec).bind({"params": params}), self.active_tasks(spec)
+        batch = Batch(*(window and self._prepared(params, window) for window in batch))  # type: ignore[arg-type]
         terms = device_shares(self.actor_critic(network, batch.fresh), batch.fresh, axis_name)
         if (window := batch.replayed) is not None:
             terms |= device_shares(self.replayed_tasks(network, window), window, axis_name)
@@ -224,6 +230,11 @@ class Unreal(Learner):
         loss = terms["policy_loss"] + self.value_weight * terms["value_loss"]
         loss -= self.entropy_weight * terms["entropy"]
         return loss + sum(w * terms[f"{task}_task_loss"] for task, w in tasks.items()), terms
+
+    def _prepared(self, params: PyTree, window: Trajectory) -> Trajectory:
+        """The replay keeps raw rows, which are scaled when they are used."""
+        steps = self.scaled(window).steps
+        return window.replace(steps=steps.replace(obs=self.inputs(params, steps.obs)))
 
     def actor_critic(self, network: UnrealNetwork, window: Trajectory) -> Metrics:
         unrolled = network(window.start_memory, window.steps)

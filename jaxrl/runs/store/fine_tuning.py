@@ -21,7 +21,7 @@ from jaxrl.types import TrainState
 # What describes the old task's rewards, environment or schedule, and would mislead on a new one.
 _OF_THE_TASK = re.compile(
     rf"({PERSISTENT}|normalize_rewards|curiosity/errors|agent/returns|agent(/agent)?/recent)/"
-    "|agent/exploration$|agent/model/log_temperature$"
+    "|.*/scales/(rewards|returns)/|agent/exploration$|agent/model/log_temperature$"
 )
 
 

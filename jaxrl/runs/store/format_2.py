@@ -3,10 +3,15 @@
 from typing import Any
 
 from jaxrl import agents
+from jaxrl.learning.scaling import ScalingLearner
 
 # The settings that those releases lacked, with the values that give their behaviour.
 _FORMER: dict[type, dict[str, Any]] = {
-    agents.SAC: {},
+    ScalingLearner: {"scale_observations": False, "scale_rewards": False},
+    agents.I2A: {"scale_rewards": False},
+    agents.PPO: {"scale_actions": False, "anneal_entropy": False},
+    agents.A2C: {"scale_actions": False},
+    agents.SAC: {"layer_norm": False, "critics": 2, "n_step": 1},
 }
 
 

@@ -11,6 +11,7 @@ Shape = tuple[int, ...]
 
 _AUTOMATIC = re.compile(r"(_?[A-Z]\w*)_(\d+)")  # flax's name for a submodule: its class, numbered
 _NUMBERED = re.compile(r"(dense|conv|norm|embedding|layer|block)\d+")
+_UNTRAINED = (("module_state",), ("scales",))  # entries of `params` that no optimiser sees
 _NESTING = ("inner_state", "inner_states")  # how optax's wrappers hold what they wrap
 # A transformation is known by the fields of its state.
 _STATES = {"count_mu_nu": "adam", "nu": "rms", "trace": "momentum", "count": "schedule"}
@@ -66,7 +67,7 @@ def mirrored(
             return slot, {below: weights[below] if math.prod(weights[below]) == size else shape}
         if len(shape) == 1 and len(below) <= 1:
             group = {w: each for w, each in weights.items() if w[: len(below)] == below}
-            trained = {w: each for w, each in group.items() if w[:1] != ("module_state",)}
+            trained = {w: each for w, each in group.items() if w[:1] not in _UNTRAINED}
             for joined in (trained, group):
                 if sum(map(math.prod, joined.values())) == size:
                     return slot, joined
