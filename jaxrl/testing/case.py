@@ -53,15 +53,17 @@ class Case:
     def updates(self) -> list[Update]:
         return self.alone(self.agent)
 
-    def alone(self, agent: Agent, seed: int = 0, state: TrainState | None = None) -> list[Update]:
+    def alone(
+        self, agent: Agent, seed: int = 0, state: TrainState | None = None, env: Env | None = None
+    ) -> list[Update]:
         """The updates from `state`, or from the start. Other floats or seeds compile nothing."""
-        agent, updates = as_arrays(agent), []
+        agent, env, updates = as_arrays(agent), env or self.env, []
         with plain():
             if state is None:
-                state = _on_host(initial_state(agent, self.env, jax.random.key(seed)))
+                state = _on_host(initial_state(agent, env, jax.random.key(seed)))
             for index in range(int(state.updates), UPDATES):
                 progress = np.float32(index / UPDATES)
-                after, metrics, window = advance(agent, self.env, state, progress, None)
+                after, metrics, window = advance(agent, env, state, progress, None)
                 updates.append(Update(state, window, metrics, _on_host(after)))
                 state = updates[-1].after
         return updates

@@ -13,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.agents import PPO
+from jaxrl.learning.fit import weights_of
 from jaxrl.learning.policy import PolicyLearner
 from jaxrl.testing import effects, saved
 from jaxrl.testing.case import Case, as_arrays, is_equal, is_refused
 from jaxrl.testing.probe import PASS_MARK, probe_scores
+from jaxrl.testing.units import REWARD_FACTORS, InOtherUnits
 from jaxrl.training import FAULTS, iterate
 from jaxrl.training.loop import acting_state
 from jaxrl.tuning import plain
@@ -38,6 +40,8 @@ class Contract:
         tested_elsewhere: Settings that do nothing in this case.
         learner: Plays the probe in place of `agent`, if that is too small or slow to learn.
         learning_steps: The most steps that learning the probe may take.
+        ignores_units: Also check that rewards, observations and actions in other units change
+            nothing.
     """
 
     agent: ClassVar[Agent] = None  # type: ignore[assignment]
@@ -46,6 +50,7 @@ class Contract:
     tested_elsewhere: ClassVar[Collection[str]] = ()
     learner: ClassVar[Agent | None] = None
     learning_steps: ClassVar[int] = 100_000
+    ignores_units: ClassVar[bool] = False
 
     def replayed_memory(self, state: AgentState, window: Trajectory) -> PyTree:
         """The memory after unrolling `window.before` from `window.start_memory` as `learn` does."""
@@ -163,6 +168,28 @@ class Contract:
                     return chex.assert_trees_all_close(*results, rtol=1e-6, atol=1e-7)
         _cannot_run("Too few episodes ended to check idle rows. Give an env with shorter ones.")
 
+    def test_units_do_not_matter(self) -> None:
+        if not self.ignores_units:
+            raise SkipTest("Set ignores_units = True to have this checked.")
+        case = self.case()
+        start, end = (
+            weights_of(x.agent.shared) for x in (case.updates[0].before, case.updates[-1].after)
+        )
+        # An agent may refuse observations that are not what it is made for.
+        moves = not is_refused(case.agent, InOtherUnits(case.env))
+        for factor in REWARD_FACTORS:
+            env = InOtherUnits(case.env, np.float32(factor), moves)  # type: ignore[arg-type]
+            updates = case.alone(case.agent, env=env)
+            for found, expected in zip(updates, case.updates, strict=True):
+                with _explained("In other units the agent acts otherwise. Scale by statistics."):
+                    actions = env.original(found.window.action), expected.window.action
+                    chex.assert_trees_all_close(*actions, rtol=1e-2, atol=1e-2)
+                with _explained("Reported returns must stay in the environment's own units."):
+                    returns = (each.metrics["episode_return"] for each in (found, expected))
+                    np.testing.assert_allclose(next(returns) / factor, next(returns), 1e-2, 1e-4)
+            with _explained(f"In other units, and with rewards x {factor:g}, it learns otherwise."):
+                _assert_same_change(weights_of(updates[-1].after.agent.shared), end, start)
+
     def test_the_update_lowers_for_accelerators(self) -> None:
         case = self.case()
         arguments = as_arrays(case.agent), case.env, case.updates[0].before, np.float32(0)
@@ -182,8 +209,12 @@ class Contract:
 def _assert_same_run(found: TrainState, expected: TrainState, start: TrainState) -> None:
     """Up to rounding. Weights are also held to how far they moved, however little that is."""
     chex.assert_trees_all_close(found, expected, **_CLOSE)
-    found_leaves, start_leaves = (jax.tree.leaves(x.agent.shared) for x in (found, start))
-    paths = jax.tree.leaves_with_path(expected.agent.shared)
+    _assert_same_change(found.agent.shared, expected.agent.shared, start.agent.shared)
+
+
+def _assert_same_change(found: PyTree, expected: PyTree, start: PyTree) -> None:
+    found_leaves, start_leaves = jax.tree.leaves(found), jax.tree.leaves(start)
+    paths = jax.tree.leaves_with_path(expected)
     for (path, wanted), x, first in zip(paths, found_leaves, start_leaves, strict=True):
         if jnp.issubdtype(x.dtype, jnp.floating):
             name = f"the change in shared{jax.tree_util.keystr(path)}"

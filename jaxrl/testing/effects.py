@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxrl.errors import BadInput, unknown
 from jaxrl.learning.learner import Learner
+from jaxrl.learning.scaling import ScalingLearner
 from jaxrl.settings import Setting, settings_of
 from jaxrl.spaces import Box
 from jaxrl.testing.case import Case, as_arrays, is_equal, is_refused
@@ -38,6 +39,8 @@ def checked_settings(
         left_out |= floats - {"learning_rate", "max_grad_norm"}
     if not isinstance(case.env.spec.action, Box):
         left_out |= {"initial_std"} & settings_of(ours).keys()
+    if isinstance(case.agent, ScalingLearner):  # they show only with some spaces
+        left_out |= {"scale_observations", "scale_images", "observation_clip", "scale_actions"}
     if ours is not cls:
         left_out |= {name for name, setting in settings_of(ours).items() if not setting.is_traced}
     return {name: x for name, x in settings.items() if name in changes or name not in left_out}

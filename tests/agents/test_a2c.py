@@ -13,6 +13,7 @@ KEY = jax.random.key(0)
 
 
 class TestContract(Contract):
+    ignores_units = True
     agent = A2C(
         num_envs=4,
         rollout_length=6,

@@ -25,6 +25,7 @@ TINY = {"encoder_sizes": (3,), "hidden_size": 7, "epochs": 1, "minibatches": 1}
 
 
 class TestContract(Contract):
+    ignores_units = True
     agent = Curious(
         A2C(
             num_envs=4,

@@ -36,6 +36,7 @@ ENV = jaxrl.make_env("CartPole-v1", max_steps_in_episode=7, theta_threshold_radi
 
 
 class TestContract(Contract):
+    ignores_units = True
     agent, env = AGENT, ENV
     learner = AGENT.replace(optimizer="adam", learning_rate=0.02, goal_exploration=0.0)
     learning_steps = 12_000
@@ -233,8 +234,8 @@ def test_kept_rows_do_not_run_into_the_new_episodes_of_a_resumed_host_environmen
 
 
 def test_the_atari_preset_builds_the_network_of_the_paper():
-    layers = presets.tuned("feudal", ["envpool:Atari"])
-    agent = resolve("feudal", "KeyDoor", flags=layers[0], tuned=False).make_agent({})
+    layers = presets.layers("feudal", ["envpool:Atari"])[0]
+    agent = resolve("feudal", "KeyDoor", flags=layers[-1], tuned=False).make_agent({})
     spec = Spec(spaces.Box((84, 84, 4), np.uint8, 0, 255), spaces.Discrete(6))
     agent.check(spec)
     params = jax.eval_shape(lambda: agent.init(spec, jax.random.key(0))).shared["model"].params

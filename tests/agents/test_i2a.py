@@ -59,6 +59,7 @@ FITTING += ["event_weight", "exploration"]
 
 
 class TestContract(Contract):
+    ignores_units = True
     agent = AGENT
     env = ENV
     learner, learning_steps = PLAIN.replace(optimizer="adam", learning_rate=0.01, depth=1), 12_000

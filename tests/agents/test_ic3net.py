@@ -25,6 +25,7 @@ AGENT = IC3Net(hidden_size=4, value_weight=0.3, entropy_weight=0.1, gamma=0.9, m
 
 
 class TestContract(Contract):
+    ignores_units = True
     agent = IC3Net(
         num_envs=4,
         hidden_size=5,

@@ -11,6 +11,7 @@ ENV = jaxrl.make_env("CartPole-v1", x_threshold=0.05, max_steps_in_episode=4)
 
 
 class TestContract(Contract):
+    ignores_units = True
     agent = IMPALA(**SMALL, learning_rate=0.05, memory="gru", memory_size=3, overlap=True)
     env = ENV
     learner = IMPALA(num_envs=16, rollout_length=4, learning_rate=0.01, overlap=True)

@@ -21,6 +21,7 @@ TINY = Librarian(0.05, 4, optimizer="sgd", embedding_size=5, memory_size=6)
 
 
 class TestContract(Contract):
+    ignores_units = True
     agent = TINY
     env = TrainableLibrary(
         (nn.Dense(2),), quadrants, training=quadrants, max_length=2, train_steps=1, batch_size=7

@@ -4,6 +4,7 @@ from jaxrl.testing import Contract
 
 
 class TestContract(Contract):
+    ignores_units = True
     agent = PPO(
         num_envs=4,
         rollout_length=6,

@@ -13,6 +13,7 @@ QUICK = PQN(num_envs=16, rollout_length=4, minibatches=1, learning_rate=0.02, hi
 
 
 class TestContract(Contract):
+    ignores_units = True
     agent = PQN(
         num_envs=4,
         rollout_length=6,

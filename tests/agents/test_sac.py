@@ -34,6 +34,7 @@ class Steered(Clock):
 
 
 class TestContract(Contract):
+    ignores_units = True
     agent = QUICK.replace(optimizer="sgd", random_steps=8, hidden_sizes=(5,), gradient_steps=2)
     env = jaxrl.make_env("Pendulum-v1", max_steps_in_episode=3)
     learner = QUICK

@@ -41,6 +41,7 @@ AGENT = Unreal(
 class TestContract(Contract):
     """Two tasks cover both kinds of replayed window, and compile in half the time of five."""
 
+    ignores_units = True
     agent = AGENT.replace(
         optimizer="sgd",
         learning_rate=0.05,
