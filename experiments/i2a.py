@@ -81,9 +81,8 @@ def settings(name: str, player: str, size: str) -> dict[str, Any]:
 
 def oracle(name: str, size: str) -> dict[str, Any]:
     """Presets go by the environment's name, so a subclass of it is handed their settings."""
-    layers = presets.tuned("i2a", [name])
-    layers += presets.named("i2a", [name], preset) if (preset := PRESETS[size]) else []
-    own = {key: value for layer in layers for key, value in layer.items()}
+    unasked, named = presets.layers("i2a", [name], PRESETS[size])
+    own = {key: value for layer in unasked + named for key, value in layer.items()}
     return own | {
         "agent": "i2a_oracle:Oracle",
         "source": "i2a_oracle:OpenPacman",

@@ -13,9 +13,10 @@ ENVS = (
     *("envpool:Pong-v5", "envpool:HalfCheetah-v4", "envpool:LunarLander-v3"),
 )
 PLAIN = {"anneal_learning_rate": False, "normalize_observations": False, "normalize_rewards": False}
+PLAIN |= {"scale_observations": False, "scale_rewards": False}
 ADAM = {"optimizer": "adam", "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8}
 PPO = PLAIN | ADAM | {"clip": 0.2, "value_clip": None, "max_grad_norm": None, "squash": False}
-PPO |= {"value_weight": 1, "entropy_weight": 0}
+PPO |= {"value_weight": 1, "entropy_weight": 0, "scale_actions": False}
 
 FIXED = {
     ("a2c", "original"): PLAIN
@@ -33,6 +34,7 @@ FIXED = {
     | {"standardize_advantages": False, "minibatches": 8, "deviation": "fixed"},
     ("ppo", "one-step"): PPO
     | {"gamma": 0.99, "gae_lambda": 0.95, "value_target": "one-step", "epochs": 80}
+    | {"standardize_targets": False}
     | {"standardize_advantages": True, "num_envs": 8, "rollout_length": 128, "minibatches": 16},
     ("feudal", "original"): PLAIN
     | ADAM
@@ -76,7 +78,7 @@ def test_the_fixed_values_hold_on_every_environment(agent, preset):
 
 @pytest.mark.parametrize(("agent", "preset"), FIXED)
 def test_no_tuned_setting_shows_through_unless_it_is_the_callers(agent, preset):
-    pinned = presets.named(agent, ["an environment with no tuning"], preset)[0]
+    pinned = presets.layers(agent, ["an environment with no tuning"], preset)[1][0]
     tuned = [p.settings for p in presets.all_presets() if agent in p.agents and p.name is None]
     showing = {name for settings in tuned for name in settings if "curiosity" not in name}
     assert showing - set(pinned) <= BUDGET | FREE[agent, preset]

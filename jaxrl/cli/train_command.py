@@ -23,7 +23,7 @@ class Task:
     env_option: flags.Pairs = dataclasses.field(default_factory=list)
     """An option of the environment."""
     preset: str | None = None
-    """Named settings, from `jaxrl list`."""
+    """Named settings, from `jaxrl list`; none leaves the tuned preset out."""
     config: str | None = None
     """A TOML file of settings, such as a run's config.toml."""
 

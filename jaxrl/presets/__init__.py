@@ -1,8 +1,9 @@
 """Tuned settings, as TOML files in this folder.
 
 Each `[[preset]]` lists the `agents` that it suits and, as glob patterns, its `envs` (all, if left
-out). One with a `name` applies when asked for; one without is the tuned default. Its other keys
-are settings, as in a config file.
+out). One with a `name` applies when asked for; one without is the tuned default. One with a `base` was
+tuned from that named preset in place of the defaults. Its other keys are settings, as in a config
+file.
 """
 
 import dataclasses
@@ -15,6 +16,11 @@ from typing import Any
 
 from jaxrl.errors import BadInput, unknown
 
+__all__ = ["settings"]
+
+_HEADER: dict[str, Any] = {"agents": [], "envs": ["*"], "name": None, "doc": "", "base": None}
+_UNTUNED = ("none", "0.2")  # these named presets take the tuned one's place
+
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
@@ -22,6 +28,7 @@ class Preset:
     envs: list[str]
     name: str | None
     doc: str
+    base: str | None
     settings: dict[str, Any]
 
     def suits(self, env_names: Sequence[str]) -> bool:
@@ -33,24 +40,34 @@ def all_presets() -> list[Preset]:
     files = sorted(resources.files(__name__).iterdir(), key=lambda file: file.name)
     texts = [file.read_text("utf-8") for file in files if file.name.endswith(".toml")]
     return [
-        Preset(t.pop("agents"), t.pop("envs", ["*"]), t.pop("name", None), t.pop("doc", ""), t)
+        Preset(*(table.pop(key, default) for key, default in _HEADER.items()), table)  # type: ignore[call-arg]
         for text in texts
-        for t in tomllib.loads(text)["preset"]
+        for table in tomllib.loads(text)["preset"]
     ]
 
 
-def tuned(agent: str, env_names: Sequence[str]) -> list[dict[str, Any]]:
-    """The tuned settings for an environment that goes by these names. Later ones win."""
-    unnamed = [p for p in all_presets() if agent in p.agents and p.name is None]
-    return [preset.settings for preset in unnamed if preset.suits(env_names)]
-
-
-def named(agent: str, env_names: Sequence[str], name: str) -> list[dict[str, Any]]:
-    """The settings of the preset with this name, for such an environment. Later ones win."""
+def layers(
+    agent: str, env_names: Sequence[str], name: str | None = None
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """For an environment that goes by these names: the settings that come unasked, and those of
+    the preset with this name. Later ones win."""
     own = [preset for preset in all_presets() if agent in preset.agents]
+    tuned = [p for p in own if p.name is None and p.suits(env_names) and name not in _UNTUNED]
+    named = [] if name in (None, "none") else _named(agent, own, env_names, str(name))
+    bases = [p for p in own if p.name and p.name in {each.base for each in tuned + named}]
+    return [p.settings for p in bases + tuned], [p.settings for p in named]
+
+
+def settings(agent: str, name: str) -> dict[str, Any]:
+    """A named preset that suits every environment, as in `PPO(**settings("ppo", "0.2"))`."""
+    unasked, named = layers(agent, ["every environment"], name)
+    return {key: value for layer in unasked + named for key, value in layer.items()}
+
+
+def _named(agent: str, own: list[Preset], env_names: Sequence[str], name: str) -> list[Preset]:
     if not (found := [preset for preset in own if preset.name == name]):
-        raise unknown(f"{agent} preset", name, [p.name for p in own if p.name])
+        raise unknown(f"{agent} preset", name, ["none", *(p.name for p in own if p.name)])
     if not any(preset.suits(env_names) for preset in found):
         envs = ", ".join(dict.fromkeys(glob for preset in found for glob in preset.envs))
         raise BadInput(f"The preset {name} is for {envs}, not {env_names[0]}. Leave it out.")
-    return [preset.settings for preset in found if preset.suits(env_names)]
+    return [preset for preset in found if preset.suits(env_names)]

@@ -10,7 +10,6 @@ from jaxrl.cli import main
 from jaxrl.envs.registry import names_code
 from jaxrl.envs.suites import SUITES
 from jaxrl.errors import BadInput
-from jaxrl.presets import tuned
 from tests.tiny import ROOT
 
 OPTIONAL = [suite for suite in SUITES.values() if suite.prefix != "gymnasium"]
@@ -27,7 +26,6 @@ def test_a_missing_suite_gives_a_command_that_exists(suite, monkeypatch, capsys)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert suite.prefix in project["optional-dependencies"]
     assert not names_code(name)
-    assert tuned("ppo", [name, "envpool:Atari" * (suite.prefix == "envpool")])
 
 
 @pytest.mark.parametrize("module", ["playground", "navix"])

@@ -172,12 +172,13 @@ def resolve(
     known = {name: setting for group in groups for name, setting in group.items()}
     values = {name: setting.default for name, setting in known.items()}
     layers, run_names = [given], flat_names(type(prototype))
+    named: list[dict[str, Any]] = []
     if tuned:
         family, declared = naming.lineage(type(prototype))
+        unasked, named = presets.layers(family or name, aliases(env_name), preset)
         if not given:
-            found = presets.tuned(family or name, aliases(env_name))
-            layers = [{k: v for k, v in each.items() if k not in declared} for each in found]
-        layers += presets.named(family or name, aliases(env_name), preset) if preset else []
+            layers = [{k: v for k, v in each.items() if k not in declared} for each in unasked]
+        layers += named
     tables: dict[str, dict[str, Any]] = {table: {} for table in _TABLES}
     chosen: list[frozenset[str]] = []
     wrapping_names = flat_names(type(prototype), Wrapping)
@@ -198,7 +199,7 @@ def resolve(
     for key, switch in _unused(values, tables["sweep"]).items():
         if key in tables["sweep"] or key in flags:
             raise BadInput(f"{key} has no effect without {switch}. Turn that on too.")
-    own = frozenset(given).union(*chosen[-3 if preset else -2 :])
+    own = frozenset(given).union(*chosen[-2 - len(named) :])
     options, sweep = (tables[table] for table in _TABLES)
     if env_name == written_env and isinstance(env, str):  # they say nothing of another environment
         decided = _decided(options, sweep)
