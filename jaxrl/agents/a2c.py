@@ -49,10 +49,12 @@ class RecentEpisodes(NamedTuple):
 class A2C(acting.PolicyLearner):
     """Advantage actor-critic: one gradient step on each batch."""
 
-    learning_rate: float = inherited(PPO, "learning_rate", 7e-4)
+    learning_rate: float = inherited(PPO, "learning_rate", 3e-3)
+    num_envs: int = inherited(PPO, "num_envs", 16)
+    anneal_learning_rate: bool = inherited(PPO, "anneal_learning_rate")
     rollout_length: int = inherited(PPO, "rollout_length", 16)
     gamma: float = inherited(PPO, "gamma", 0.99)
-    gae_lambda: float = inherited(PPO, "gae_lambda", 1.0)
+    gae_lambda: float = inherited(PPO, "gae_lambda", 0.9)
     entropy_weight: float = traced(0.01, "The weight of the entropy bonus.", low=0)
     value_weight: float = inherited(PPO, "value_weight", 1.0)
     standardize_advantages: bool = inherited(PPO, "standardize_advantages")

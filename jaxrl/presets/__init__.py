@@ -1,9 +1,9 @@
 """Tuned settings, as TOML files in this folder.
 
 Each `[[preset]]` lists the `agents` that it suits and, as glob patterns, its `envs` (all, if left
-out). One with a `name` applies when asked for; one without is the tuned default. One with a `base` was
-tuned from that named preset in place of the defaults. Its other keys are settings, as in a config
-file.
+out). One with a `name` applies when asked for; one without is the tuned default. One with a `base`
+was tuned from that named preset in place of the defaults. Its other keys are settings, as in a
+config file.
 """
 
 import dataclasses

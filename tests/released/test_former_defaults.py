@@ -1,0 +1,26 @@
+"""defaults.json holds every agent's defaults in jaxrl 0.2.0, and is never edited."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from jaxrl import presets
+from jaxrl.agents import AGENTS
+from jaxrl.runs.config.layers import resolve
+from jaxrl.runs.store.format_2 import former_settings
+
+DEFAULTS = json.loads(Path(__file__).with_name("defaults.json").read_text())
+
+
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_one_preset_restores_them(name):
+    agent = AGENTS[name](**presets.settings(name, "0.2"))
+    expected = DEFAULTS[name] | former_settings(AGENTS[name])
+    assert json.loads(json.dumps({key: getattr(agent, key) for key in expected})) == expected
+    assert resolve(name, "Breakout-MinAtar", preset="0.2").make_agent({}) == agent
+
+
+def test_no_preset_leaves_the_defaults():
+    assert resolve("ppo", "Breakout-MinAtar").make_agent({}) != AGENTS["ppo"]()
+    assert resolve("ppo", "Breakout-MinAtar", preset="none").make_agent({}) == AGENTS["ppo"]()
