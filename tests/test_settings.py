@@ -71,10 +71,16 @@ def test_floats_are_leaves_and_the_rest_is_static():
 
 
 def test_a_wrapper_passes_on_the_settings_that_it_lacks():
-    with pytest.warns(UserWarning, match="ambiguous"):
-        agent = NormalizeRewards(PPO()).replace(learning_rate=0.5, clip=3.0)
+    agent = NormalizeRewards(PPO()).replace(learning_rate=0.5, normalize_rewards_clip=3.0)
     assert agent == NormalizeRewards(PPO(learning_rate=0.5), clip=3.0)
     assert (agent.learning_rate, agent.clip) == (0.5, 3.0)
+
+
+def test_a_float_is_a_new_default_for_a_setting_that_may_be_none():
+    class Bold(PPO):
+        entropy_weight: float = 0.5
+
+    assert settings_of(Bold)["entropy_weight"].default == 0.5
 
 
 def test_classes_with_like_settings_never_share_a_compiled_program():

@@ -66,15 +66,12 @@ def test_rewards_are_scaled_by_the_deviation_of_the_return_but_reported_raw():
     assert NormalizeRewards(NormalizeObservations(Witness())).discount() == 0.5
 
 
-def test_a_name_that_wrapper_and_agent_share_is_the_wrappers_with_a_warning(recwarn):
-    agent = NormalizeObservations(jaxrl.agents.PPO())
-    assert agent.replace(gamma=0.5).agent.gamma == 0.5
-    assert not recwarn
-    with pytest.warns(UserWarning, match="clip is ambiguous"):
-        changed = agent.replace(clip=0.1)
-    assert (changed.clip, changed.agent.clip) == (0.1, 0.2)
-    with pytest.warns(UserWarning, match="clip is ambiguous"):
-        NormalizeObservations(NormalizeRewards(jaxrl.agents.A2C())).replace(clip=0.1)
+def test_a_name_that_wrapper_and_agent_share_is_the_agents():
+    agent = NormalizeObservations(NormalizeRewards(jaxrl.agents.PPO()))
+    changed = agent.replace(clip=0.1, gamma=0.5, normalize_rewards_clip=3.0)
+    inner = NormalizeRewards(jaxrl.agents.PPO(clip=0.1, gamma=0.5), clip=3.0)
+    assert changed == NormalizeObservations(inner)
+    assert NormalizeRewards(jaxrl.agents.A2C()).replace(clip=0.1).clip == 0.1
 
 
 def test_a_teams_global_state_is_standardised_like_its_observations():
@@ -89,7 +86,7 @@ def test_a_teams_global_state_is_standardised_like_its_observations():
             return (), self.reset(key, progress)[1].replace(first=False)
 
     inner = jaxrl.agents.PPO(critic="central", rollout_length=16, hidden_sizes=(2,), epochs=1)
-    agent = NormalizeObservations(inner)
+    agent = NormalizeObservations(inner.replace(scale_observations=False))
     state, _ = jaxrl.train(agent, Pair(), jax.random.key(0), 256)
     seen = agent.normalized(state.agent, state.actors.timestep).labels["state"]
     assert abs(seen.mean()) < 0.5 < seen.std() < 1.5

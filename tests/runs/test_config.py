@@ -74,12 +74,12 @@ def test_an_agent_of_ones_own_may_not_take_a_name_that_runs_use():
 
 
 def test_later_layers_win():
-    def epochs(env="CartPole-v1", **layers):
+    def epochs(env="Breakout-MinAtar", **layers):
         return resolve("ppo", env, **layers).make_agent({}).epochs
 
-    preset, file = {"preset": "one-step"}, {"file": {"epochs": 2}}
+    preset, file = {"preset": "one-step"}, {"file": {"epochs": 5}}
     found = epochs("Catch-bsuite"), epochs(), epochs(**preset), epochs(**preset, **file)
-    assert (*found, epochs(**preset, **file, flags={"epochs": "3"})) == (4, 8, 80, 2, 3)
+    assert (*found, epochs(**preset, **file, flags={"epochs": "3"})) == (4, 2, 80, 5, 3)
 
 
 def test_a_flag_wins_over_a_files_environment_option():
@@ -114,14 +114,14 @@ class Patient(Mine):
 @pytest.mark.parametrize("agent", [Mine, f"{__name__}:Mine"])
 @pytest.mark.parametrize("preset", [None, "one-step"])
 def test_a_subclass_takes_its_parents_presets(agent, preset):
-    mine, ppo = (resolve(each, "CartPole-v1", preset=preset).values for each in (agent, "ppo"))
-    assert mine == ppo != resolve("ppo", "CartPole-v1", tuned=False).values
+    mine, ppo = (resolve(each, "Breakout-MinAtar", preset=preset).values for each in (agent, "ppo"))
+    assert mine == ppo != resolve("ppo", "Breakout-MinAtar", tuned=False).values
 
 
 def test_a_setting_that_a_subclass_redeclares_wins_over_the_tuned_preset():
-    ppo = resolve("ppo", "CartPole-v1").values
-    assert resolve(Patient, "CartPole-v1").values == ppo | {"epochs": 3} != ppo
-    assert resolve(Patient, "CartPole-v1", preset="one-step").values["epochs"] == 80
+    ppo = resolve("ppo", "Breakout-MinAtar").values
+    assert resolve(Patient, "Breakout-MinAtar").values == ppo | {"epochs": 3} != ppo
+    assert resolve(Patient, "Breakout-MinAtar", preset="one-step").values["epochs"] == 80
 
 
 def stored(env, **flags):
