@@ -69,6 +69,94 @@ def test_other_games_fit_the_loop(name):
     assert jax.eval_shape(lambda: jaxrl.train(agent, env, KEY, 8)[1])["loss"].shape == (1,)
 
 
+def stepped(env, *actions, change=lambda state: state, progress=0.0):
+    """The rows after these actions of the whole team, from a start that `change` has edited."""
+    (own, alive), _ = jax.jit(env.reset)(KEY, 0.0)
+    state, rows, step = (change(own), alive), [], jax.jit(env.step)
+    for action in actions:
+        state, row = step(state, jnp.asarray(action, env.spec.action.dtype), KEY, progress)
+        rows.append(row)
+    return jax.tree.map(lambda *x: np.stack(x), *rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("coin_game", {"num_inner_steps": 1, "num_outer_steps": 2}),
+        ("overcooked", {"max_steps": 2}),
+        ("jaxnav", {"max_steps": 2, "num_agents": 1, "act_type": "Discrete"}),
+    ],
+)
+def test_a_time_limit_is_no_true_ending(name, options, capsys):
+    env = jaxrl.make_env(f"jaxmarl:{name}", **options)
+    wait = np.full(env.spec.agents, 2 if name == "jaxnav" else 0)
+    rows = stepped(env, wait, wait)
+    assert rows.last.tolist() == [False, True] and not rows.terminated.any()
+    assert "action" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("answers", [False, True])
+def test_the_riddles_last_day_is_a_true_ending_only_with_an_answer(answers):
+    rows = stepped(jaxrl.make_env("jaxmarl:switch_riddle"), *[[0] * 3] * 5, [2 * answers] * 3)
+    assert rows.last[-1] and rows.terminated[:, 0].tolist() == [False] * 5 + [answers]
+
+
+def test_a_robot_that_arrives_on_the_last_step_has_truly_ended():
+    def arrive(state):
+        return state.replace(goal=state.goal.at[0].set(state.pos[0]))
+
+    env = jaxrl.make_env("jaxmarl:jaxnav", max_steps=1, num_agents=2)
+    rows = stepped(env, np.zeros((2, 2)), change=arrive)
+    assert rows.last.all() and rows.terminated.tolist() == [[True, False]]
+
+
+@pytest.mark.parametrize("falls", [False, True])
+def test_mabrax_shows_its_final_observation_and_tells_a_fall_from_the_limit(falls, monkeypatch):
+    from brax import envs
+    from brax.envs.fast import Fast
+
+    class Falling(Fast):
+        def step(self, state, action):
+            return state.replace(obs=state.obs + 1, done=jnp.float32(falls & (state.obs[0] == 1)))
+
+    monkeypatch.setitem(envs._envs, "hopper", lambda backend: Falling())
+    one = {"agent_0": jnp.array([0])}
+    options = {"agent_obs_mapping": one, "agent_action_mapping": one, "episode_length": 2}
+    rows = stepped(jaxrl.make_env("jaxmarl:hopper_3x1", **options), [[0]], [[0]])
+    assert (rows.obs.ravel().tolist(), rows.last.tolist()) == ([1, 2], [False, True])
+    assert rows.terminated.ravel().tolist() == [False, falls]
+
+
+def test_overcookeds_shaped_reward_fades_and_is_not_reported():
+    def at_the_pot(state):
+        from jaxmarl.environments.overcooked.common import OBJECT_TO_INDEX
+
+        return state.replace(
+            agent_pos=jnp.asarray([[2, 1], [3, 2]], state.agent_pos.dtype),
+            agent_dir_idx=jnp.zeros_like(state.agent_dir_idx),
+            agent_dir=jnp.asarray([[0, -1]] * 2, state.agent_dir.dtype),
+            agent_inv=state.agent_inv.at[0].set(OBJECT_TO_INDEX["onion"]),
+        )
+
+    env = jaxrl.make_env("jaxmarl:overcooked", shaped_reward=True, shaping_horizon=0.5)
+    for progress, paid in [(0.0, 3), (0.25, 1.5), (0.75, 0)]:
+        rows = stepped(env, [5, 4], change=at_the_pot, progress=progress)
+        assert (rows.reward.tolist(), rows.score.tolist()) == ([[paid, 0]], [0])
+    with pytest.raises(BadInput, match="no effect without shaped_reward"):
+        jaxrl.make_env("jaxmarl:overcooked", shaping_horizon=0.5)
+
+
+def test_a_game_that_a_name_cannot_make_is_refused():
+    with pytest.raises(BadInput, match="'policy' and 'params'"):
+        jaxrl.make_env("jaxmarl:LearnedPolicyEnemySMAX")
+
+
+def test_rock_paper_scissors_plays():
+    env = jaxrl.make_env("pettingzoo:rps")
+    row = env.step(env.reset(KEYS, 0.0)[0], np.int32([[0, 1], [0, 2]]), KEYS, 0.0)[1]
+    assert row.reward.tolist() == [[-1, 1], [1, -1]]
+
+
 @pytest.mark.parametrize("name", ["storm", "storm_2p", "storm_np"])
 def test_games_with_an_interface_of_their_own_are_refused(name):
     with pytest.raises(BadInput, match="by name"):

@@ -28,6 +28,7 @@ class Row(NamedTuple):
     stats: Mapping[str, Any] = {}  # only those of a step count
     alive: Any = None
     state: Any = None  # the global state, which has no agent axis
+    labels: Mapping[str, Any] = {}
 
 
 class Game:
@@ -84,7 +85,7 @@ class GameEnv(Env):
             "action_mask": row.mask,
             "alive": row.alive,
             "stats": {name: jnp.asarray(x, jnp.float32) for name, x in row.stats.items()},
-            "labels": {} if row.state is None else {"state": row.state},
+            "labels": {**row.labels} | ({} if row.state is None else {"state": row.state}),
         }
 
 

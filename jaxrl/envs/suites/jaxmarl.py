@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import jaxmarl
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
+from jaxmarl import environments
 from jaxmarl.environments import SMAX, HeuristicEnemySMAX, SimpleMPE
 from jaxmarl.environments.smax.smax_env import MAP_NAME_TO_SCENARIO
 from jaxmarl.wrappers import baselines
@@ -19,11 +21,15 @@ from jaxrl.envs.roster import Roster
 from jaxrl.envs.suites import game
 from jaxrl.envs.suites.game import Row
 from jaxrl.envs.suites.jaxmarl_pictures import picture
+from jaxrl.envs.wrappers import Play, TransformReward
 from jaxrl.errors import BadInput
+from jaxrl.settings import Setting
 from jaxrl.types import Env, PyTree
 
 _BATTLES = {f"SMAX_{name}": scenario for name, scenario in MAP_NAME_TO_SCENARIO.items()}
 _LOGGING = baselines.LogWrapper, baselines.OvercookedV2LogWrapper, baselines.SMAXLogWrapper
+_KITCHENS = environments.Overcooked, environments.OvercookedV2
+_SHAPING = {"shaped_reward": False, "shaping_horizon": 1.0}  # the options that we add to those
 
 
 class Team(game.Game):
@@ -48,31 +54,33 @@ class Team(game.Game):
     def start(self, key: Array) -> tuple[PyTree, Row]:
         obs, state = self.env.reset(key)
         alive = jnp.ones(len(self.env.agents), bool)
-        return (state, alive), self._seen(obs, state)._replace(alive=alive)
+        return (state, alive), self._seen(obs, state, {})._replace(alive=alive)
 
     def advance(self, state: PyTree, action: Array, key: Array) -> tuple[PyTree, Row]:
-        obs, own, rewards, dones, _ = self.env.step_env(
-            key, state[0], self.roster.decode(action, jnp)
-        )
+        with contextlib.redirect_stdout(io.StringIO()):  # JaxNav prints as it is traced
+            obs, own, rewards, dones, info = self.env.step_env(
+                key, state[0], self.roster.decode(action, jnp)
+            )
         last, done = dones["__all__"], self.roster.gather(dones, bool, jnp)
         reward = self.roster.gather(rewards, jnp.float32, jnp)
-        row = self._ended(
-            self._seen(obs, own)._replace(reward=reward, last=last), own, state[1], done
-        )
+        row = self._seen(obs, own, info)._replace(reward=reward, last=last)
+        row = self._ended(row, own, state[1], done)
         return (own, row.alive), row
 
     def draw(self, state: PyTree) -> np.ndarray:
         return picture(self.env, state[0])
 
     def _ended(self, row: Row, state: PyTree, alive: Array, done: Array) -> Row:
-        """One flag stands for both kinds of ending, and only the clock tells which."""
+        alive &= ~done | row.last
+        return row._replace(alive=alive, terminated=~alive | (row.last & ~self._is_cut(row, state)))
+
+    def _is_cut(self, row: Row, state: PyTree) -> Array:
+        """Whether only the time limit ends the episode. JaxMARL has one flag for both endings."""
         clock = getattr(state, "time", getattr(state, "step", None))
         limit = getattr(self.env, "max_steps", None)
-        is_late = jnp.array(False) if clock is None or limit is None else clock >= limit
-        alive &= ~done | row.last
-        return row._replace(alive=alive, terminated=~alive | (row.last & ~is_late))
+        return jnp.array(False) if clock is None or limit is None else clock >= limit
 
-    def _seen(self, obs: Any, state: PyTree) -> Row:
+    def _seen(self, obs: Any, state: PyTree, info: Any) -> Row:
         names, masks = self.roster.names, self._masks(state)
         mask = None
         if masks or self.roster.needs_mask:
@@ -102,6 +110,65 @@ class Battle(Team):
         return row._replace(alive=~done, terminated=~allies | ~enemies, stats=stats)
 
 
+class Coins(Team):
+    """The coin game, which nothing but its two clocks can end."""
+
+    def _is_cut(self, row: Row, state: PyTree) -> Array:
+        return jnp.array(True)
+
+
+class Riddle(Team):
+    """The switch riddle, in which an answer is paid and is final, even on the last day."""
+
+    def _is_cut(self, row: Row, state: PyTree) -> Array:
+        return super()._is_cut(row, state) & (row.reward == 0)
+
+
+class Navigation(Team):
+    """JaxNav, in which a robot may arrive or crash on the last step."""
+
+    def _is_cut(self, row: Row, state: PyTree) -> Array:
+        return super()._is_cut(row, state) & ~(state.goal_reached | state.move_term)
+
+    def _masks(self, state: PyTree) -> None:
+        """All actions are allowed. Its own mask has the shape of a continuous action."""
+
+
+class Body(Team):
+    """MABrax. Brax's reset within a step would replace the final observation."""
+
+    def __init__(self, env: Any) -> None:
+        from brax.envs.wrappers.training import AutoResetWrapper
+
+        plain = game.without_wrappers(env.env, "env", (AutoResetWrapper,))[0]
+        super().__init__(game.with_attributes(env, env=plain))
+
+    def _is_cut(self, row: Row, state: PyTree) -> Array:
+        return jnp.asarray(state.info.get("truncation", 0)) > 0
+
+
+class Kitchen(Team):
+    """Overcooked, whose rows carry its shaped reward as a label."""
+
+    def _seen(self, obs: Any, state: PyTree, info: Any) -> Row:
+        shaped = self.roster.gather(info.get("shaped_reward", {}), jnp.float32, jnp)
+        return super()._seen(obs, state, info)._replace(labels={"shaped_reward": shaped})
+
+
+class ShapedReward(TransformReward):
+    """Adds that label to the reward that is learned from, less and less up to `horizon`."""
+
+    horizon: float = 1.0
+
+    def step(self, state: PyTree, action: Array, key: Array, progress: ArrayLike) -> Play:
+        state, row = super().step(state, action, key, progress)
+        weight = jnp.maximum(0, 1 - progress / self.horizon)
+        return state, row.replace(reward=row.reward + weight * row.labels["shaped_reward"])
+
+
+_FAMILIES = {"CoinGame": Coins, "JaxNav": Navigation, "MABraxEnv": Body, "SwitchRiddle": Riddle}
+
+
 def find(name: str) -> str:
     battle = f"SMAX_{name.removeprefix('SMAX').lstrip('_-/:')}"
     ids = [*jaxmarl.registered_envs, *_BATTLES]
@@ -115,27 +182,47 @@ def defaults(name: str) -> dict[str, Any]:
         own = arguments_of(SMAX) | arguments_of(HeuristicEnemySMAX)
         fixed = ("scenario", "num_allies", "num_enemies") if name in _BATTLES else ()
         return {option: x for option, x in own.items() if option not in fixed}
-    cls = type(_construct(name, {}))
+    try:
+        cls = type(_construct(name, {}))
+    except (TypeError, ValueError) as error:  # it needs another package, or a policy
+        raise BadInput(f"JaxMARL cannot make {name} by its name: {error}") from None
     if issubclass(cls, SimpleMPE):  # each game sets most of its base's arguments itself
         own = arguments_of(cls.__init__) | {"max_steps": arguments_of(SimpleMPE)["max_steps"]}
         return {option: x for option, x in own.items() if option != "self"}
-    return arguments_of(cls)
+    return arguments_of(cls) | (_SHAPING if issubclass(cls, _KITCHENS) else {})
 
 
 def make(name: str, options: dict[str, Any]) -> Env:
+    arguments = parse_options(defaults(name), options)
+    shaping = {option: arguments.pop(option) for option in _SHAPING if option in arguments}
     with blaming(name, options):
-        return adapt(_construct(name, parse_options(defaults(name), options)), {})
+        return adapt(_construct(name, arguments), shaping)
 
 
 def adapt(env: Any, options: dict[str, Any], factory: Any = None) -> Env:
-    game.no_options(options)
     env = game.without_wrappers(env, "_env", _LOGGING)[0]
     if isinstance(env, baselines.JaxMARLWrapper):
         raise BadInput(
             f"{type(env).__name__} wraps `step`, which resets and so loses the final observation. "
             "Pass the environment without it."
         )
-    return game.playable(Battle(env) if hasattr(env, "num_allies") else Team(env))
+    if isinstance(env, _KITCHENS):
+        return _cooking(env, parse_options(_SHAPING, options))
+    game.no_options(options)
+    if hasattr(env, "num_allies"):
+        return game.playable(Battle(env))
+    families = (_FAMILIES[x.__name__] for x in type(env).__mro__ if x.__name__ in _FAMILIES)
+    return game.playable(next(families, Team)(env))
+
+
+def _cooking(env: Any, options: dict[str, Any]) -> Env:
+    if not options.get("shaped_reward"):
+        if "shaping_horizon" in options:
+            raise BadInput("shaping_horizon has no effect without shaped_reward. Turn that on too.")
+        return game.playable(Team(env))
+    horizon = Setting("shaping_horizon", float, metadata={"above": 0})
+    given = horizon.parse((_SHAPING | options)["shaping_horizon"])
+    return ShapedReward(game.playable(Kitchen(env)), horizon=given)
 
 
 def _construct(name: str, arguments: dict[str, Any]) -> Any:

@@ -43,7 +43,8 @@ class Parallel(Rules):
         self.roster = Roster(names, [x.spaces for x in self.seers.values()], [*actions.values()])
         self.masked = self.roster.needs_mask or any(x is not None for x in masks.values())
         self.state = None
-        with contextlib.suppress(NotImplementedError, AttributeError):
+        # In rock-paper-scissors, a dict takes the place of the method.
+        with contextlib.suppress(NotImplementedError, AttributeError, TypeError):
             if isinstance(state := sample.state(), np.ndarray):
                 self.state = Box(state.shape, np.uint8 if state.dtype == np.uint8 else np.float32)
         infos = sample.step({x: some_action(actions[x], masks[x]) for x in sample.agents})[-1]
