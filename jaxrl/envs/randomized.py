@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl import spaces
+from jaxrl.envs.privileged import PRIVILEGED
 from jaxrl.envs.suites.gymnax import GymnaxEnv, derived_from, from_gymnax
 from jaxrl.envs.tracing import trace
 from jaxrl.envs.wrappers import Play, StatefulWrapper
@@ -18,7 +19,6 @@ from jaxrl.errors import BadInput, unknown
 from jaxrl.settings import Setting, opaque, settings_of
 from jaxrl.types import Env, PyTree, Spec, TimeStep
 
-PRIVILEGED = "privileged"
 _SAMPLES = 1024  # from which the reach of a function's draws is judged
 
 Ranges = dict[str, tuple[float, float]]
@@ -87,7 +87,9 @@ def randomized(env: Env, how: Any, shown: bool, fixed: Collection[str]) -> Env:
                 f"The observation has an entry {PRIVILEGED!r} already. Rename it, or leave out "
                 "observe_randomized."
             )
-        spec = dataclasses.replace(spec, obs=_beside(spec.obs, spaces.Box((len(reach),))))
+        hidden = {PRIVILEGED: (*spec.constants.get(PRIVILEGED, ()), PRIVILEGED)}
+        obs = _beside(spec.obs, spaces.Box((len(reach),)))
+        spec = dataclasses.replace(spec, obs=obs, constants=spec.constants | hidden)
     return Randomized(env, ranges, samplers, shown, spec)
 
 

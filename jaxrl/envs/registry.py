@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxrl.envs.privileged import shown_to_the_actor
 from jaxrl.envs.randomized import randomized
 from jaxrl.envs.suites import suite_named, suite_of
 from jaxrl.envs.suites.gymnax import NEEDS_DOWNLOAD, from_gymnax, gymnax_names, make_gymnax
@@ -42,6 +43,7 @@ def make_env(source: Any, /, **options: Any) -> Env:
             environment may be traced, or drawn for each episode: `randomize` gives each a range
             (low, high) or a function of a key, or is one such function that returns a dict. With
             `observe_randomized`, the observation's entry "privileged" shows what was drawn.
+            Only a critic sees it, or a suite's privileged entries, unless `actor_sees_privileged`.
     """
     options = {name.replace("-", "_"): value for name, value in options.items()}
     names = [field.name for field in dataclasses.fields(Wrapping)]  # type: ignore[arg-type]
@@ -51,13 +53,17 @@ def make_env(source: Any, /, **options: Any) -> Env:
             "The flags have reward_scale and reward_clip."
         )
     draws = _take_draws(source, options)
-    shown = Setting("observe_randomized", bool).parse(options.pop("observe_randomized", False))
+    shown, to_actor = (
+        Setting(name, bool).parse(options.pop(name, False))
+        for name in ("observe_randomized", "actor_sees_privileged")
+    )
     wrapping = _configured(Wrapping(), {k: options.pop(k) for k in names if k in options})
     if isinstance(source, str) and source in _TERMINAL_LIMITS and wrapping.terminal_limit is None:
         wrapping = wrapping.replace(terminal_limit=True)
     env = _named(source, options) if isinstance(source, str) else _adapted(source, options)
     check_settings(env)
-    return wrapping.wrap(randomized(env, draws, shown, options))
+    env = randomized(env, draws, shown, options)
+    return wrapping.wrap(shown_to_the_actor(env) if to_actor else env)
 
 
 def env_names() -> list[str]:

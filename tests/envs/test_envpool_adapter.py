@@ -39,7 +39,7 @@ def play(env, actions, compiled=True):
 
     if compiled:
         program = jax.jit(lambda state: jax.lax.scan(step, state, actions)[1])
-        return jax.device_get(program(state)), "callback" in str(program.trace(state).jaxpr)
+        return jax.device_get(program(state)), "callback" in program.lower(state).as_text()
     rows = []
     for action in actions:
         state, row = step(state, action)

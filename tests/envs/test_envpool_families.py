@@ -137,3 +137,42 @@ def test_masks_are_obeyed(task):
 def test_an_entry_of_size_zero_trains():
     _, metrics = jaxrl.train(SMALL, made("DmcCmuHumanoidRunWalls-v1"), KEY, 8)
     assert np.isfinite(metrics["loss"]).all()
+
+
+@pytest.mark.parametrize(("shown", "inputs"), [(False, 48), (True, 171)])
+def test_a_playground_actor_reads_no_privileged_state_unless_asked(shown, inputs):
+    env = made("Go1JoystickFlatTerrain-v1", actor_sees_privileged=shown)
+    shapes = {x.shape for x in jax.tree.leaves(jax.eval_shape(lambda: SMALL.init(env.spec, KEY)))}
+    assert shapes & {(48, 4), (171, 4)} == {(inputs, 4), (171, 4)}
+
+
+def test_meta_world_counts_a_success_that_is_lost_again():
+    env = made("MetaWorld/Reach-v3", max_episode_steps=70, partially_observable=False)
+
+    def there_and_away(time, row):
+        towards = np.pad(20 * (row.obs[:, -3:] - row.obs[:, :3]), ((0, 0), (0, 1)))
+        return np.stack([towards[0] if time < 50 else [0, -1, 1, 0], np.zeros(4)])
+
+    rows, _ = play(env, 72, there_and_away)
+    assert rows.last[70].all() and rows.reward[70, 0] < rows.reward[50, 0]
+    assert rows.stats["success"][70:].tolist() == [[1, 0], [0, 0], [0, 0]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there has envpool any handler")
+@pytest.mark.parametrize(
+    ("platform", "by_callback"), [("cpu", False), ("cuda", True), ("tpu", True)]
+)
+def test_a_platform_with_no_handler_steps_by_callback(platform, by_callback, monkeypatch):
+    kind = type(envpool.make_gymnasium("CartPole-v1"))
+    handlers = kind._xla
+
+    def for_the_cpu_alone(pool):
+        return [(name, (*x[:2], (x[2][0], None))) for name, x in handlers(pool)]
+
+    monkeypatch.setattr(kind, "_xla", for_the_cpu_alone)
+    # JAX cannot lower a real callback for a platform that this machine lacks.
+    monkeypatch.setattr(host, "call_python", lambda _, shapes, *arguments: spaces.zeros(shapes))
+    env = made("CartPole-v1")
+    traced = jax.jit(env.step).trace(env.reset(KEYS, 0.0)[0], np.zeros(2, np.int32), KEYS, 0.0)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert (kind.__name__ not in text) == by_callback

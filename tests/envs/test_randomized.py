@@ -199,3 +199,12 @@ def test_a_run_stores_its_ranges_and_resumes_exactly(tmp_path):
     whole, parts = (jaxrl.load(tmp_path / name)[1] for name in ("whole", "parts"))
     chex.assert_trees_all_equal(whole, parts)
     assert all((parts.actors.env_state[1][name] != halfway[name]).all() for name in POLE)
+
+
+@pytest.mark.parametrize("shown", [False, True])
+def test_only_the_critic_sees_the_draws_unless_the_actor_is_shown_them(shown):
+    drawing = make_env("CartPole-v1", randomize=POLE, observe_randomized=True, time_limit=9)
+    spec = make_env(drawing, actor_sees_privileged=shown).spec
+    state = jax.eval_shape(lambda: jaxrl.agents.PPO(hidden_sizes=(7,)).init(spec, KEY))
+    shapes = {x.shape for x in jax.tree.leaves(state)}
+    assert shapes & {(4, 7), (6, 7)} == {(6 if shown else 4, 7), (6, 7)}

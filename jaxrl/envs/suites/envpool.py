@@ -16,6 +16,7 @@ from jaxrl.envs.actions import Actions, flat_mask
 from jaxrl.envs.foreign import convert_space, from_zero, split_mask, start_constants
 from jaxrl.envs.host import HostEnv, Outcome, Pool
 from jaxrl.envs.options import find_id, plain_settings
+from jaxrl.envs.privileged import for_the_critic
 from jaxrl.envs.suites import minigrid
 from jaxrl.errors import BadInput
 from jaxrl.settings import Setting, opaque, parse_values
@@ -31,6 +32,7 @@ class Family(NamedTuple):
     defaults: tuple[tuple[str, Any], ...] = ()  # where ours differ from envpool's
     channels_first: bool = False
     keeps_limit: bool = True  # it obeys max_episode_steps; for the others, the pool makes the cut
+    success_lasts: bool = False  # success at any step counts, and not only at the last
 
 
 _FAMILIES = {
@@ -40,6 +42,7 @@ _FAMILIES = {
     "craftax": Family("Other", 16, (("auto_reset", False),)),
     "minigrid": Family("MiniGrid", 128),
     "mujoco": Family("MuJoCo", 16),
+    "mujoco.metaworld": Family("MuJoCo", 16, success_lasts=True),
     "procgen": Family("Procgen", 16, (), True, keeps_limit=False),
     "toy_text": Family("ToyText", 128, keeps_limit=False),
     "vizdoom": Family("ViZDoom", 8, (("use_combined_action", True),), True),
@@ -57,22 +60,30 @@ _SUCCESS = ("success", "is_success", "solved")
 
 
 class EnvpoolPool(Pool):
-    """Steps through envpool's XLA interface where that works, and otherwise by a callback."""
+    """Steps through envpool's XLA interface where that has a handler, or else by a callback."""
 
-    def __init__(self, pool: Any, actions: Actions, cut: int | None) -> None:
+    def __init__(self, pool: Any, actions: Actions, cut: int | None, success_lasts: bool) -> None:
         obs, info = pool.reset()
         super().__init__(Outcome.start(obs, _used(info), len(pool)))
-        self.pool, self.actions, self.cut, self.xla_step = pool, actions, cut, None
+        self.pool, self.actions, self.cut = pool, actions, cut
+        self.xla_step: Any = None
         self.was_cut = np.zeros(len(pool), bool)
+        self.success = np.zeros(len(pool)) if success_lasts else None
         arrays = [*pool.spec.state_array_spec.values(), *pool.spec.action_array_spec.values()]
         # That interface takes no doubles, and cannot reset a single environment.
-        if cut is None and all(np.dtype(array.dtype).itemsize <= 4 for array in arrays):
+        has_doubles = any(np.dtype(array.dtype).itemsize > 4 for array in arrays)
+        if cut is None and not has_doubles and not success_lasts:
             with contextlib.suppress(RuntimeError):  # as on macOS and Windows
                 self.handle, _, _, self.xla_step = pool.xla()
+                has_cuda = all(cuda is not None for _, (_, _, (_, cuda)) in pool._xla())
+                self.platforms = ("cpu", "cuda") if has_cuda else ("cpu",)
 
     def step(self, actions: np.ndarray) -> Outcome:
         outcome = Outcome(*self.pool.step(self.actions.decode(actions, np)))
         elapsed, outcome = outcome.info["elapsed_step"], outcome._replace(info=_used(outcome.info))
+        if self.success is not None:
+            self.success = np.maximum(self.success, outcome.info["success"]) * (elapsed > 0)
+            outcome.info["success"] = self.success
         if self.cut is None:
             return outcome
         if len(due := np.flatnonzero(self.was_cut).astype(np.int32)):
@@ -87,6 +98,10 @@ class EnvpoolPool(Pool):
     def traced_step(self, handle: Array, actions: Array) -> tuple[Array, Outcome]:
         if self.xla_step is None:
             return super().traced_step(handle, actions)
+        native = dict.fromkeys(self.platforms, self._native_step)
+        return jax.lax.platform_dependent(handle, actions, default=super().traced_step, **native)
+
+    def _native_step(self, handle: Array, actions: Array) -> tuple[Array, Outcome]:
         dtype = list(self.pool.spec.action_array_spec.values())[-1].dtype
         handle, values = self.xla_step(handle, self.actions.decode(actions, jnp).astype(dtype))
         return handle, Outcome(*values)._replace(info=_used(values[-1]))
@@ -133,7 +148,8 @@ class EnvpoolEnv(HostEnv):
         arguments = {"num_envs": len(seeds), "seed": seeds, **drawing, **dict(self.config)}
         with _explained(self.task):
             pool = _envpool().make_gymnasium(self.task, **arguments)
-            return EnvpoolPool(pool, self.spec.constants["actions"], self.cut)
+            actions = self.spec.constants["actions"]
+            return EnvpoolPool(pool, actions, self.cut, self.family.success_lasts)
 
     def observe(self, outcome: Outcome) -> tuple[Outcome, dict[str, Array]]:
         (obs, mask), info = split_mask(outcome.obs), outcome.info
@@ -190,7 +206,7 @@ def make(task: str, options: dict[str, Any]) -> EnvpoolEnv:
     if mask is None and "legal_action_mask" in info_names:
         mask = np.zeros(described.state_array_spec["info:legal_action_mask"].shape[-1])
     actions = Actions.of(_true_bounds(action_space), mask)
-    constants = {"actions": actions, **start_constants(obs_space)}
+    constants = {"actions": actions, **start_constants(obs_space), **for_the_critic(obs)}
     if family.channels_first:
         obs = Box((*obs.shape[1:], obs.shape[0]), obs.dtype, 0, 255, channels_first=False)
     if family.name == "MiniGrid":
@@ -200,8 +216,8 @@ def make(task: str, options: dict[str, Any]) -> EnvpoolEnv:
 
 
 def family_of(task: str) -> Family:
-    module = _envpool().registration.registry.specs[task][0]
-    return _FAMILIES.get(module.split(".")[1], _OTHER)
+    module = _envpool().registration.registry.specs[task][0].removeprefix("envpool.")
+    return _FAMILIES.get(module) or _FAMILIES.get(module.partition(".")[0], _OTHER)
 
 
 def _envpool() -> ModuleType:
