@@ -33,7 +33,8 @@ def test_craftax_rows_and_a_death_on_the_last_step():
 
 def test_craftax_lives_a_whole_life(tmp_path):
     scores = whole_life("craftax:Craftax-Classic-Symbolic-v1", tmp_path, {"max_timesteps": 3})
-    assert scores["length"] == 3 and {"achievements", "achieved_collect_wood"} <= scores.keys()
+    assert scores["length"] == 3
+    assert {"achievements", "achieved_collect_wood", "score"} <= scores.keys()
     with pytest.raises(BadInput, match="max_timesteps"):
         jaxrl.make_env("craftax:Craftax-Classic-Symbolic-v1", max_timesteps=0)
 
@@ -158,3 +159,11 @@ def test_every_jumanji_game_can_be_played():
 
 def test_jumanji_lives_a_whole_life(tmp_path):
     assert np.isclose(whole_life("jumanji:Snake-v1", tmp_path, {"time_limit": 3})["length"], 3)
+
+
+def test_crafters_score_comes_from_the_rates_over_all_episodes():
+    score = jaxrl.make_env("craftax:Craftax-Classic-Symbolic-v1").spec.constants["score"]
+    figures = {"achieved_a": np.float32([1, 1, 0, 0]), "achieved_b": np.float32([0, 0, 0, 1])}
+    each = score(figures | {"achievements": np.float32([1, 1, 0, 1])})
+    assert each.mean() == pytest.approx((51 * 26) ** 0.5 - 1, rel=1e-5)
+    assert each[2] < each[0] < each[3]  # the rarer achievement counts for more

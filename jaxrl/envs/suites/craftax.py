@@ -46,6 +46,18 @@ class CraftaxEnv(GymnaxEnv):
         return {"achievements": done.sum(), **each}
 
 
+def crafter_score(figures: dict[str, Array]) -> Array:
+    """The score of Hafner (2022): exp(mean(log(1 + rate))) - 1, with the rates in percent.
+
+    It belongs to all [episodes] together. Each gets the score plus its own first-order effect on
+    it, so their mean is the score, and their spread gives its standard error (the delta method).
+    """
+    percent = 100 * jnp.stack([x for name, x in figures.items() if name.startswith("achieved_")], 1)
+    rates = percent.mean(0)
+    score, slopes = jax.value_and_grad(lambda x: jnp.expm1(jnp.log1p(x).mean()))(rates)
+    return score + ((percent - rates) * slopes).sum(1)
+
+
 def find(name: str) -> str:
     return find_id("Craftax", name.replace("-AutoReset", ""), _IDS, "Craftax's README")
 
@@ -61,6 +73,9 @@ def make(name: str, options: dict[str, Any]) -> CraftaxEnv:
 def adapt(source: Any, options: dict[str, Any], factory: Any = None) -> CraftaxEnv:
     env, params = source if isinstance(source, tuple) else (source, None)
     plain: Any = from_gymnax(env, params, options)
+    if type(plain.params).__module__.startswith("craftax.craftax_classic."):
+        constants = plain.spec.constants | {"score": crafter_score}
+        plain = plain.replace(described=dataclasses.replace(plain.spec, constants=constants))
     return CraftaxEnv(*(getattr(plain, field.name) for field in dataclasses.fields(plain)))
 
 

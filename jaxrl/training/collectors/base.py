@@ -128,8 +128,9 @@ class Collector(abc.ABC):
         """`jax.lax.while_loop`, for a body that steps the environments."""
 
     def reported(self, figures: dict[str, Array]) -> dict[str, Array]:
-        """What to give out of an evaluation's figures."""
-        return figures
+        """What to give out of an evaluation's figures. A spec may add a "score" of them all."""
+        score = self.env.spec.constants.get("score")
+        return figures | {"score": score(figures)} if callable(score) else figures
 
     # Laying runs out
 
