@@ -165,6 +165,10 @@ class ActionRepeat(EnvWrapper):
         return jax.lax.scan(repeat, self.env.step(state, action, keys[0], progress), keys[1:])[0]
 
 
+class TaskRepeat(ActionRepeat):
+    """The repeat that a task comes with, which the option `action_repeat` replaces."""
+
+
 class FrameStack(StatefulWrapper):
     """Joins the latest observations on their last axis, or an image's channels, oldest first."""
 

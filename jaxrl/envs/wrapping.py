@@ -14,6 +14,7 @@ from jaxrl.envs.wrappers import (
     ImageLayout,
     RandomStarts,
     StickyActions,
+    TaskRepeat,
     TerminalLimit,
     TimeLimit,
     TransformReward,
@@ -29,7 +30,9 @@ class Wrapping(Settings):
     sticky_actions: float | None = traced(
         None, "The probability of repeating the previous action.", low=0, high=1
     )
-    action_repeat: int = static(1, "Environment steps for each action.", low=1, high=1000)
+    action_repeat: int | None = static(
+        None, "Environment steps for each action; none leaves it to the task.", low=1, high=1000
+    )
     random_starts: int = static(
         0, "Begin each episode with up to this many random actions.", low=0, high=100_000
     )
@@ -57,10 +60,12 @@ class Wrapping(Settings):
                     "worker_processes is for Gymnasium and PettingZoo environments. Leave it out."
                 )
             env = env.replace(workers=self.worker_processes)
+        if self.action_repeat is not None and isinstance(env, TaskRepeat):
+            env = env.env
         given = env
         if self.sticky_actions is not None:
             env = StickyActions(env, self.sticky_actions)
-        if self.action_repeat > 1:
+        if self.action_repeat is not None and self.action_repeat > 1:
             env = ActionRepeat(env, self.action_repeat)
         if self.random_starts:
             env = RandomStarts(env, self.random_starts)

@@ -1,5 +1,6 @@
 import os
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -73,6 +74,61 @@ def test_a_privileged_observation_is_for_the_critic_alone():
     inputs = {k: jax.tree.leaves(x["torso"])[1].shape[0] for k, x in params.items()}
     assert inputs == {"policy": 2, "value": 9}
     assert np.all(jaxrl.evaluate(agent, state, env, KEY, 2)["success"] == 1)
+
+
+def counting(config):
+    """A Playground task that adds its model's weight to its observation on every step."""
+    from mujoco import mjx
+    from mujoco_playground import MjxEnv, State
+
+    class Model(NamedTuple):
+        weight: float = 1.0
+        impl = mjx.Impl.JAX
+
+    class Counting(MjxEnv):
+        _mjx_model, action_size, xml_path, mj_model = Model(), 1, "", None
+        mjx_model = property(lambda self: self._mjx_model)
+
+        def reset(self, key):
+            return State(None, jnp.zeros(1), jnp.float32(0), jnp.float32(0), {}, {})
+
+        def step(self, state, action):
+            return state.replace(obs=state.obs + self.mjx_model.weight)
+
+    return lambda config_overrides=None: Counting(config, config_overrides)
+
+
+def after_a_step(env, key=KEY):
+    return env.step(env.reset(key, 0.0)[0], jnp.zeros(1), key, 0.0)[1].obs[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "steps"),
+    [("PandaRobotiqPushCube", asked, asked or 4) for asked in (None, 1, 2, 4)]
+    + [("AeroCubeRotateZAxis", None, 1)],  # whose configuration has no `impl`
+)
+def test_action_repeat_replaces_the_tasks_own(name, asked, steps, monkeypatch):
+    from mujoco_playground import registry
+
+    load = counting(registry.get_default_config(name))  # the real robots need a download
+    monkeypatch.setattr(registry, "load", lambda _, **options: load(**options))
+    assert after_a_step(jaxrl.make_env(f"playground:{name}", action_repeat=asked)) == steps
+
+
+def test_each_episode_draws_one_of_a_randomization_fns_models():
+    from mujoco_playground import registry, wrapper
+
+    def randomize(model):
+        return model._replace(weight=jnp.float32([2, 3, 5])), model._replace(weight=0)
+
+    plain = counting(registry.get_default_config("CartpoleBalance"))()
+    batch = wrapper.wrap_for_brax_training(plain, randomization_fn=randomize)
+    env = jaxrl.make_env(batch, action_repeat=2)
+    assert env.spec.obs.shape == (1,)
+    found = jax.vmap(lambda key: after_a_step(env, key))(jax.random.split(KEY, 64))
+    assert set(found.tolist()) == {4, 6, 10}
+    with pytest.raises(BadInput, match="Wrapper wraps the batch"):
+        jaxrl.make_env(wrapper.Wrapper(batch))
 
 
 @pytest.mark.parametrize(

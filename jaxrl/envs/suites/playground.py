@@ -20,13 +20,15 @@ def find(name: str) -> str:
 
 def defaults(name: str) -> dict[str, Any]:
     """Its configuration, with a dot before each nested name."""
-    options = dict(_flattened(registry.get_default_config(name).to_dict())) | _BACKEND
+    options = dict(_flattened(registry.get_default_config(name).to_dict()))
+    options |= _BACKEND if "impl" in options else {}  # a task without it is on JAX already
     return {option: x for option, x in options.items() if not option.startswith("vision")}
 
 
 def make(name: str, options: dict[str, Any]) -> Env:
-    parsed = _BACKEND | parse_options(defaults(name), options)
-    if parsed["impl"] != "jax":
+    known = defaults(name)
+    parsed = (_BACKEND if "impl" in known else {}) | parse_options(known, options)
+    if parsed.get("impl", "jax") != "jax":
         raise BadInput(f"impl is {parsed['impl']}, but only jax works. Leave that option out.")
     with blaming(name, options):
         return adapt(registry.load(name, config_overrides=parsed), {})
