@@ -17,7 +17,16 @@ from typing import Any
 import cloudpickle
 
 _GRACE = 5.0  # seconds for a worker's environments to close
-_START = "import sys; sys.path[:] = sys.argv[1:]; from jaxrl.envs.workers import serve; serve()"
+# A scheduler sends SIGTERM to every process of a job, and the run needs its workers to stop in good
+# order. A simulator's own processes would inherit SIG_IGN, so a handler that does nothing is set.
+_START = (
+    "import signal, sys; signal.signal(signal.SIGTERM, lambda *_: None); "
+    "sys.path[:] = sys.argv[1:]; from jaxrl.envs.workers import serve; serve()"
+)
+# Its input ends with this process, however that ends. It then kills a worker's process group. A
+# thread in the worker could not, if the simulator hangs while it holds the interpreter's lock.
+_GUARD = "trap '' TERM; read _; sleep 2; kill -s KILL -- -$0 2>/dev/null"
+_BUSY: set[Any] = set()  # the processes that owe an answer
 
 
 class InProcess:
@@ -50,9 +59,10 @@ class Worker:
             env=os.environ | {"JAX_PLATFORMS": "cpu"},  # or it might take the accelerator's memory
             start_new_session=True,  # Ctrl-C is for the run, which stops its workers in good order
         )
-        self.close = weakref.finalize(self, _end, self.process)
+        self.close = weakref.finalize(self, _end, self.process, _guard(self.process))
 
     def send(self, method: str, *arguments: Any) -> None:
+        _BUSY.add(self.process)
         with contextlib.suppress(BrokenPipeError):  # `receive` tells why
             _write(self.process.stdin, (method, arguments))
 
@@ -67,9 +77,16 @@ class Worker:
                 f"An environment's worker process died, with {cause}. "
                 "A run folder can go on with `jaxrl resume`"
             ) from None
+        _BUSY.discard(self.process)
         if error is not None:
             raise error
         return answer
+
+
+def kill_busy_workers() -> None:
+    """Whoever waits for an answer then gets a `ChildProcessError`. Any thread may call it."""
+    for process in list(_BUSY):
+        _kill(process)
 
 
 def serve() -> None:
@@ -107,12 +124,29 @@ def _portable(error: Exception) -> Exception:
     return error
 
 
-def _end(process: Any) -> None:
+def _guard(process: Any) -> Any:
+    if os.name != "posix":
+        return None
+    command = ["/bin/sh", "-c", _GUARD, str(process.pid)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+
+
+def _kill(process: Any) -> None:
+    """With the processes that it has started."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
+
+
+def _end(process: Any, guard: Any) -> None:
     for pipe in (process.stdin, process.stdout):
         with contextlib.suppress(BrokenPipeError):
             pipe.close()
     try:
         process.wait(_GRACE)
     except subprocess.TimeoutExpired:
-        process.kill()
+        _kill(process)
         process.wait()
+    _BUSY.discard(process)
+    if guard is not None:
+        guard.kill()
+        guard.communicate()

@@ -1,7 +1,10 @@
 """Stopping at a chunk's end on a signal or by request, in step with the other processes."""
 
 import contextlib
+import os
 import signal
+import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+
+from jaxrl.envs.workers import kill_busy_workers
+
+_PATIENCE = 3.0  # seconds for a run to end by itself after a second Ctrl-C
 
 
 class Stop(Exception):
@@ -18,15 +25,21 @@ class Stop(Exception):
 @contextlib.contextmanager
 def stop_requests() -> Iterator[threading.Event]:
     """Gives an event that either signal sets. A second Ctrl-C interrupts at once."""
-    requested = threading.Event()
+    requested, signalled = threading.Event(), threading.Event()
 
     def handle(number: int, frame: Any) -> None:
+        signalled.set()
         if requested.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
         requested.set()
 
-    with _handled(handle):
-        yield requested
+    try:
+        with _handled(handle), _watched():
+            yield requested
+    except (ChildProcessError, ConnectionError, EOFError) as error:
+        if signalled.is_set():  # so it has also ended a simulator's process
+            raise KeyboardInterrupt from error
+        raise
 
 
 @contextlib.contextmanager
@@ -49,6 +62,38 @@ def _handled(handle: Callable[[int, Any], Any]) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def _watched() -> Iterator[None]:
+    """Python runs no handler while a compiled program waits for a simulator, so a thread listens."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    (reader, writer), over = socket.socketpair(), threading.Event()
+    writer.setblocking(False)
+    threading.Thread(target=_watch, args=(reader, over), daemon=True).start()
+    previous = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(previous)
+        over.set()
+        writer.close()
+
+
+def _watch(signals: socket.socket, over: threading.Event) -> None:
+    """On a second Ctrl-C it kills the workers that are awaited, and failing that this process."""
+    heard = 0
+    with signals:
+        while number := signals.recv(1):
+            heard += number[0] in (signal.SIGINT, signal.SIGTERM)
+            if heard > 1 and number[0] == signal.SIGINT:
+                kill_busy_workers()
+                is_interactive = hasattr(sys, "ps1")  # a session has more to lose than the run
+                if not is_interactive and not over.wait(_PATIENCE):
+                    os.write(2, b"Interrupted. The last checkpoint is intact.\n")
+                    os._exit(128 + signal.SIGINT)
 
 
 def largest(*values: int) -> list[int]:
