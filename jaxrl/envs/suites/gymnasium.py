@@ -28,6 +28,12 @@ from jaxrl.errors import BadInput
 from jaxrl.settings import parse_values
 from jaxrl.types import Spec
 
+# The wrappers that keep running statistics, and the settings that do their work.
+_RUNNING: dict[Any, str] = {
+    gymnasium.wrappers.NormalizeObservation: "normalize_observations",
+    gymnasium.wrappers.NormalizeReward: "normalize_rewards",
+}
+
 
 class Solo(Rules):
     """It plays one step of a sample, to learn whether there are masks and what `info` holds."""
@@ -122,10 +128,23 @@ def adapt(sample: Any, options: dict[str, Any], factory: Factory | None = None) 
             "a single one, such as lambda: gymnasium.make(ID)."
         )
     with contextlib.closing(sample):
+        _check_wrappers(sample)
         rules = Solo(sample)
     constants = {"actions": rules.actions, **start_constants(sample.observation_space)}
     spec = Spec(rules.observations.spaces, rules.actions.space, rules.masked, constants=constants)
     return PythonEnv(spec, factory, rules)
+
+
+def _check_wrappers(env: Any) -> None:
+    while isinstance(env, gymnasium.Wrapper):
+        for kind, setting in _RUNNING.items():
+            if isinstance(env, kind) and env.update_running_mean:
+                raise BadInput(
+                    f"{kind.__name__} starts new statistics in each copy of the environment, so an "
+                    f"evaluation would not score what was trained. Remove it, and use {setting}, "
+                    "whose statistics are saved with the agent."
+                )
+        env = env.env
 
 
 def _registration(name: str) -> tuple[Any, Any]:
