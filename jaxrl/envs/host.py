@@ -5,6 +5,8 @@ A host environment is batched already, and resets itself on the step after an ep
 program when it is traced, and directly when it is not.
 """
 
+import contextlib
+import weakref
 from typing import Any, NamedTuple
 
 import jax
@@ -38,9 +40,12 @@ class Outcome(NamedTuple):
 class Pool:
     """B running environments. It compares by identity, because programs are compiled for it."""
 
+    is_retired = False
+
     def __init__(self, start: Outcome) -> None:
         self.start = start
         self.handle = np.zeros(1, np.uint8)  # passes through each compiled step, to order them
+        self.holders: set[int] = set()
 
     def step(self, actions: np.ndarray) -> Outcome:
         raise NotImplementedError
@@ -50,8 +55,23 @@ class Pool:
         raise NotImplementedError
 
     def close(self) -> None:
-        """Frees the environments now. JAX's caches keep a pool that a program was traced for."""
+        """Frees the environments now."""
         raise NotImplementedError
+
+    def hold(self, handle: Array | np.ndarray) -> None:
+        """The pool closes once every array that was given here has been dropped.
+
+        Its own end would come too late: JAX's caches keep a pool that a program was traced for.
+        """
+        if id(handle) not in self.holders:
+            self.holders.add(id(handle))
+            weakref.finalize(handle, self._release, id(handle)).atexit = False
+
+    def _release(self, holder: int) -> None:
+        self.holders.discard(holder)
+        if not self.holders:
+            finish_steps()
+            self.close()
 
     def traced_step(self, handle: Array, actions: Array) -> tuple[Array, Outcome]:
         """`step` within a compiled program."""
@@ -73,16 +93,31 @@ class Pool:
         return handle, jax.tree.unflatten(structure, arrays)._replace(obs=obs)
 
 
+def finish_steps() -> None:
+    """Waits for this thread's programs, which may still be stepping a pool."""
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # their results raise it too
+        jax.effects_barrier()
+
+
 class HostState(struct.PyTreeNode):
-    """It refers to a pool and keeps it alive. Stepping an older copy does not turn time back."""
+    """It refers to a pool and keeps it open. Stepping an older copy does not turn time back."""
 
     pool: Pool = struct.field(pytree_node=False)
     handle: Array | np.ndarray
     last: Array  # [B]; the next step only resets
 
+    def __post_init__(self) -> None:
+        handle = self.handle
+        if isinstance(handle, jax.Array | np.ndarray) and not isinstance(handle, jax.core.Tracer):
+            self.pool.hold(handle)
+
     def close(self) -> None:
         """Frees the pool. No program that was compiled for it may run afterwards."""
         self.pool.close()
+
+    def retire(self) -> None:
+        """This state is never stepped again, so the next pool may take its environments over."""
+        self.pool.is_retired = True
 
 
 class HostEnv(Env):
@@ -103,6 +138,11 @@ class HostEnv(Env):
         """Zeros like one row's stats, with which an update is sized before a pool starts."""
         return {}
 
+    @property
+    def is_scarce(self) -> bool:
+        """Whether there may be room for no more copies than training has."""
+        return False
+
     def open(self, seeds: list[int]) -> Pool:
         """Builds and resets a pool, with one environment for each seed."""
         raise NotImplementedError
@@ -119,7 +159,7 @@ class HostEnv(Env):
             )
         pool = self.open(_seeds(key).tolist())
         timestep = _timestep(self, pool.start, np.ones(len(key), bool))
-        return HostState(pool, pool.handle, timestep.last), timestep
+        return HostState(pool, jnp.array(pool.handle), timestep.last), timestep
 
     def step(
         self, state: HostState, action: Array, key: Array, progress: ArrayLike

@@ -10,6 +10,7 @@ import jax
 
 from jaxrl.envs.privileged import shown_to_the_actor
 from jaxrl.envs.randomized import randomized
+from jaxrl.envs.simulators import with_room
 from jaxrl.envs.suites import suite_named, suite_of
 from jaxrl.envs.suites.gymnax import NEEDS_DOWNLOAD, from_gymnax, gymnax_names, make_gymnax
 from jaxrl.envs.tasks import TASKS
@@ -60,7 +61,7 @@ def make_env(source: Any, /, **options: Any) -> Env:
     wrapping = _configured(Wrapping(), {k: options.pop(k) for k in names if k in options})
     if isinstance(source, str) and source in _TERMINAL_LIMITS and wrapping.terminal_limit is None:
         wrapping = wrapping.replace(terminal_limit=True)
-    env = _named(source, options) if isinstance(source, str) else _adapted(source, options)
+    env = with_room(lambda: (_named if isinstance(source, str) else _adapted)(source, options))
     check_settings(env)
     env = randomized(env, draws, shown, options)
     return wrapping.wrap(shown_to_the_actor(env) if to_actor else env)

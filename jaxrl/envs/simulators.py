@@ -2,10 +2,11 @@
 
 import contextlib
 import math
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -20,14 +21,17 @@ from jaxrl.envs.foreign import (
     first_values,
     split_mask,
 )
-from jaxrl.envs.host import HostEnv, Outcome, Pool
-from jaxrl.envs.workers import InProcess, Worker
+from jaxrl.envs.global_random import GlobalStreams, callers_streams_kept
+from jaxrl.envs.host import HostEnv, Outcome, Pool, finish_steps
+from jaxrl.envs.workers import InProcess, Worker, kill_busy_workers
 from jaxrl.errors import BadInput
 from jaxrl.settings import opaque
 from jaxrl.types import PyTree
 
 Factory = Callable[..., Any]
 LATE_MASK = "An action mask came only after the first step. Give one with every observation."
+Made = TypeVar("Made")
+_MAKING = 2**31  # above every seed, so that a constructor draws other numbers than an episode
 _NUMBERS = (int, float, np.bool_, np.integer, np.floating)
 
 
@@ -117,31 +121,42 @@ def some_action(actions: Actions, mask: Any) -> Any:
 class Share:
     """Some of a pool's environments, which step in turn and reset on the step after an ending."""
 
-    def __init__(self, env: "PythonEnv", seeds: list[int], draws: bool) -> None:
-        self.rules, self.seeds, self.ended = env.rules, seeds, [False] * len(seeds)
-        self.envs, self.cannot_draw = [], 'Make it with render_mode="rgb_array".'
-        if draws and env.drawing_factory is not None:
-            try:
-                self.envs.append(env.drawing_factory())
-            except Exception as error:  # which matters only if a picture is asked for
-                self.cannot_draw = f"{type(error).__name__}: {error}"
-        self.envs += [env.factory() for _ in seeds[len(self.envs) :]]
+    def __init__(self, env: "PythonEnv") -> None:
+        self.env, self.rules = env, env.rules
+        self.envs: list[Any] = []
+        self.cannot_draw = 'Make it with render_mode="rgb_array".'
         weakref.finalize(self, _close, self.envs)
+
+    @callers_streams_kept()
+    def start(self, seeds: list[int], draws: bool) -> Outcome:
+        """Makes the environments that it lacks, and begins an episode in each."""
+        for seed in seeds[len(self.envs) :]:
+            with GlobalStreams(seed + _MAKING):
+                self.envs.append(self._make(draws))
         if len({id(each.unwrapped) for each in self.envs}) < len(seeds):
             raise BadInput("The factory returns one environment again and again. Make a new one.")
+        self.streams, self.ended = list(map(GlobalStreams, seeds)), [False] * len(seeds)
+        rows = []
+        for env, streams, seed in zip(self.envs, self.streams, seeds, strict=True):
+            with streams:
+                rows.append(self.rules.reset(env, seed))
+        return _joined(np.array, rows)
 
-    def reset(self) -> Outcome:
-        return _joined(np.array, list(map(self.rules.reset, self.envs, self.seeds)))
-
+    @callers_streams_kept()
     def step(self, actions: np.ndarray) -> Outcome:
         rows = []
         for index, (env, action) in enumerate(zip(self.envs, actions, strict=True)):
-            if self.ended[index]:
-                row, self.ended[index] = self.rules.reset(env, None), False
-            else:
-                row, self.ended[index] = self.rules.step(env, action)
+            with self.streams[index]:
+                if self.ended[index]:
+                    row, self.ended[index] = self.rules.reset(env, None), False
+                else:
+                    row, self.ended[index] = self.rules.step(env, action)
             rows.append(row)
         return _joined(np.array, rows)
+
+    def end(self, ended: np.ndarray) -> None:
+        """These environments reset on the next step."""
+        self.ended = ended.tolist()
 
     def render(self) -> np.ndarray:
         from gymnasium.error import DependencyNotInstalled
@@ -158,33 +173,82 @@ class Share:
     def close(self) -> None:
         _close(self.envs)
 
+    def _make(self, draws: bool) -> Any:
+        if draws and self.env.drawing_factory is not None:
+            try:
+                return self.env.drawing_factory()
+            except Exception as error:  # which matters only if a picture is asked for
+                self.cannot_draw = f"{type(error).__name__}: {error}"
+        return self.env.factory()
+
 
 class PythonPool(Pool):
     """Its shares are in worker processes, or it has one, in this process."""
 
     def __init__(self, env: "PythonEnv", seeds: list[int]) -> None:
+        self.env, self.seeds, self.thread = env, seeds, threading.current_thread()
         parts = np.array_split(seeds, min(max(env.workers, 1), len(seeds)))
-        self.shares = [(Worker if env.workers else InProcess)() for _ in parts]
         self.cuts, self.tells_success = np.cumsum([len(part) for part in parts])[:-1], False
-        # Being able to draw slows some tasks, so only a pool of one can, as a video needs.
-        self._call("hold", [(Share, env, part.tolist(), len(seeds) == 1) for part in parts])
-        super().__init__(_joined(np.concatenate, self._call("reset", [()] * len(parts))))
+        self.shares: list[Any] = []
+        self.is_suspended = False
+        for other in _own_pools():
+            if other.is_retired and (other.env, len(other.seeds)) == (env, len(seeds)):
+                self.shares, other.shares = other.shares, []
+                break
+        self.latest = with_room(self._start)
+        super().__init__(self.latest)
+        _POOLS.add(self)
 
     def step(self, actions: np.ndarray) -> Outcome:
-        rows = self._call("step", [(part,) for part in np.split(actions, self.cuts)])
-        outcome = _joined(np.concatenate, rows) if len(rows) > 1 else rows[0]
+        if self.is_suspended:
+            outcome = self._resume()
+        else:
+            rows = self._call("step", [(part,) for part in np.split(actions, self.cuts)])
+            outcome = _joined(np.concatenate, rows) if len(rows) > 1 else rows[0]
         success = outcome.info["figures"][:, 0]
         self.tells_success = self.tells_success or not np.isnan(success).all()
         if self.tells_success:  # so an episode that says nothing has failed
             success[np.isnan(success)] = 0
+        self.latest = outcome
         return outcome
 
     def render(self) -> np.ndarray:
         return self._call("render", [()])[0]
 
     def close(self) -> None:
+        self.is_suspended = False
         while self.shares:
             self.shares.pop().close()
+
+    def suspend(self) -> None:
+        """Closes the environments until the next step, which cuts the episodes under way."""
+        self.close()
+        self.is_suspended = True
+
+    def _start(self) -> Outcome:
+        parts = np.split(np.array(self.seeds), self.cuts)
+        try:
+            if not self.shares:
+                self.shares = [(Worker if self.env.workers else InProcess)() for _ in parts]
+                self._call("hold", [(Share, self.env)] * len(parts))
+            # Being able to draw slows some tasks, so only a pool of one can, as a video needs.
+            rows = self._call("start", [(part.tolist(), len(self.seeds) == 1) for part in parts])
+        except BaseException:
+            self.close()
+            raise
+        return _joined(np.concatenate, rows)
+
+    def _resume(self) -> Outcome:
+        """The first row where an episode had ended, and elsewhere the latest again, as a last."""
+        self.seeds = (
+            np.random.default_rng(self.seeds).integers(_MAKING, size=len(self.seeds)).tolist()
+        )
+        fresh, old = with_room(self._start), self.latest
+        self.is_suspended = False
+        going = ~(old.truncated | (old.terminated if old.terminated.ndim == 1 else False))
+        self._call("end", [(part,) for part in np.split(going, self.cuts)])
+        cut = fresh._replace(obs=old.obs, truncated=going, info=old.info)
+        return jax.tree.map(lambda x, y: np.where(going, x.T, y.T).T, cut, fresh)
 
     def _call(self, method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
         shares = self.shares[: len(arguments)]
@@ -194,11 +258,38 @@ class PythonPool(Pool):
             for share, given in zip(shares, arguments, strict=True):
                 share.send(method, *given)
             return [share.receive() for share in shares]
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt):
+                kill_busy_workers()
             if isinstance(shares[0], Worker):  # the others' answers would come out of turn
                 with contextlib.suppress(Exception):
                     self.close()
             raise
+
+
+_POOLS: weakref.WeakSet[PythonPool] = weakref.WeakSet()
+
+
+def with_room(make: Callable[[], Made]) -> Made:
+    """Calls what opens a simulator, and if that fails, once more with all others suspended.
+
+    Some can be open only once, or only a few times, and nothing but the failure says so.
+    """
+    try:
+        return make()
+    except Exception as error:
+        is_ours = isinstance(error, BadInput) and error.__cause__ is None
+        if is_ours or not _own_pools():
+            raise
+    finish_steps()
+    for pool in _own_pools():
+        pool.suspend()
+    return make()
+
+
+def _own_pools() -> list[PythonPool]:
+    """The open ones, but for those that another thread opened and may be stepping."""
+    return [pool for pool in _POOLS if pool.shares and pool.thread is threading.current_thread()]
 
 
 class PythonEnv(HostEnv):
@@ -216,6 +307,10 @@ class PythonEnv(HostEnv):
     @property
     def blank_stats(self) -> dict[str, np.ndarray]:
         return dict.fromkeys(self.rules.figures.names, np.zeros((), np.float32))
+
+    @property
+    def is_scarce(self) -> bool:
+        return True
 
     def open(self, seeds: list[int]) -> Pool:
         return PythonPool(self, seeds)

@@ -37,6 +37,11 @@ class EnvWrapper(Env):
         return getattr(self.env, "blank_stats", {})
 
     @property
+    def is_scarce(self) -> bool:
+        """That of a host environment: see `HostEnv`."""
+        return getattr(self.env, "is_scarce", False)
+
+    @property
     def eval_episodes(self) -> int:
         return self.env.eval_episodes
 

@@ -13,6 +13,7 @@
     run a chunk         repeat                      to its end              up to a fault
     explain a fault     last_good, last_window      plays it again          has kept both
     evaluate            jit, precompiled, loop      compiled                a loop in Python
+    play many episodes  in_rounds                   all at once             num_envs at a time
     lay runs out        max_runs, free_devices,     any number on any       one run, and one device
                         choose_devices              devices                 for each process
 

@@ -127,6 +127,12 @@ class Collector(abc.ABC):
     def loop(self, goes_on: Function, step: Callable[[Carry], Carry], start: Carry) -> Carry:
         """`jax.lax.while_loop`, for a body that steps the environments."""
 
+    def in_rounds(
+        self, agent: Agent, play: Function, key: Array, episodes: int
+    ) -> dict[str, Array]:
+        """The figures of that many episodes. `play(key, count)` gives the games of some at once."""
+        return play(key, episodes).figures
+
     def reported(self, figures: dict[str, Array]) -> dict[str, Array]:
         """What to give out of an evaluation's figures. A spec may add a "score" of them all."""
         score = self.env.spec.constants.get("score")

@@ -17,7 +17,7 @@ from jaxrl import spaces
 from jaxrl.callbacks import surfaced
 from jaxrl.errors import BadInput
 from jaxrl.settings import opaque
-from jaxrl.training import rollout
+from jaxrl.training import keys, rollout
 from jaxrl.training.collectors.base import Carry, Collector, Function, Update
 from jaxrl.training.rollout import Play
 from jaxrl.tuning import rollouts
@@ -92,9 +92,8 @@ class HostCollector(Collector):
 
     def close(self) -> None:
         opened, self._opened = self._opened, None
-        for node in jax.tree.leaves(opened, is_leaf=lambda node: hasattr(node, "close")):
-            if hasattr(node, "close"):
-                node.close()
+        for state in _pool_states(opened):
+            state.close()
 
     def surfacing(self, program: Function) -> Function:
         return functools.partial(surfaced, program)
@@ -152,6 +151,21 @@ class HostCollector(Collector):
             carry = step(carry)
         return carry
 
+    def in_rounds(
+        self, agent: Agent, play: Function, key: Array, episodes: int
+    ) -> dict[str, Array]:
+        """Of a scarce environment, it has no more copies open than training has."""
+        count = agent.batch_shape(self.env.spec)[1]
+        if episodes <= count or not getattr(self.env, "is_scarce", False):
+            return super().in_rounds(agent, play, key, episodes)
+        rounds = []
+        for index in range(-(-episodes // count)):
+            games = play(jax.random.fold_in(keys.from_user(key), index), count)
+            rounds.append(games.figures)
+            for state in _pool_states(games.play):
+                state.retire()
+        return jax.tree.map(lambda *each: jnp.concatenate(each)[:episodes], *rounds)
+
     def reported(self, figures: dict[str, Array]) -> dict[str, Array]:
         """An environment in plain Python has a success of NaN until it first tells of one."""
         if "success" not in figures or jnp.isnan(figures["success"]).all():
@@ -170,6 +184,11 @@ class HostCollector(Collector):
                 "Scale it with more processes."
             )
         return processes, processes > 1
+
+
+def _pool_states(tree: PyTree) -> list[Any]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: hasattr(node, "pool"))
+    return [node for node in nodes if hasattr(node, "pool")]
 
 
 class Likeness(Env):

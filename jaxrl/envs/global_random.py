@@ -1,0 +1,32 @@
+"""A stream of `np.random` and of `random` for each simulator, since many draw from those."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+
+
+class GlobalStreams:
+    """Within `with`, the global generators continue this object's streams."""
+
+    def __init__(self, seed: int) -> None:
+        self.numpy, self.python = np.random.MT19937(seed), random.Random(seed).getstate()
+
+    def __enter__(self) -> None:
+        np.random.set_bit_generator(self.numpy)  # far quicker than copying its state
+        random.setstate(self.python)
+
+    def __exit__(self, *error: object) -> None:
+        self.python = random.getstate()
+
+
+@contextlib.contextmanager
+def callers_streams_kept() -> Iterator[None]:
+    """Goes around any number of `GlobalStreams`."""
+    numpy, python = np.random.get_bit_generator(), random.getstate()
+    try:
+        yield
+    finally:
+        np.random.set_bit_generator(numpy)
+        random.setstate(python)
