@@ -62,8 +62,9 @@ def evaluate(
     check_playable(agent, state.agent, env, episodes)
     if isinstance(max_length, int):
         max_length = min(max_length, 2**31 - 1)  # time is counted in int32
-    games = _played(agent, state, env, key, episodes, greedy, max_length)
-    return collector_for(env).reported(games.figures)
+    play = functools.partial(_played, agent, state, env, greedy=greedy, limit=max_length)
+    collector = collector_for(env)
+    return collector.reported(collector.in_rounds(agent, play, key, episodes))
 
 
 def outcome(agent: Agent, state: TrainState, env: Env, key: Array) -> str | None:
