@@ -84,8 +84,20 @@ def test_the_clock_tells_a_time_limit_from_an_ending_and_the_final_observation_i
     assert last_row(env, [0, 1]) == (2, 1, True, True)
 
 
-def test_a_wrappers_step_is_not_skipped_and_a_lost_final_observation_is_not_bootstrapped():
-    assert last_row(jaxrl.make_env(Doubled), [0, 0])[1:] == (2, True, True)
+def test_a_wrappers_step_is_not_skipped_and_its_time_limit_is_still_told_from_an_ending():
+    env = jaxrl.make_env(Doubled)
+    assert last_row(env, [0, 0]) == (2, 2, True, False)
+    assert last_row(env, [0, 1])[1:] == (2, True, True)
+
+
+def test_with_no_known_limit_a_lost_final_observation_is_not_bootstrapped():
+    class Fixed(Doubled):
+        default_params = None
+
+        def step(self, key, state, action, params):
+            return super().step(key, state, action, Params())
+
+    assert last_row(jaxrl.make_env(Fixed), [0, 0])[1:] == (2, True, True)
 
 
 def test_a_typed_key_in_a_state_is_held_as_data_that_can_be_saved():

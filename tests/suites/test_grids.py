@@ -167,3 +167,10 @@ def test_crafters_score_comes_from_the_rates_over_all_episodes():
     each = score(figures | {"achievements": np.float32([1, 1, 0, 1])})
     assert each.mean() == pytest.approx((51 * 26) ** 0.5 - 1, rel=1e-5)
     assert each[2] < each[0] < each[3]  # the rarer achievement counts for more
+
+
+def test_xminigrids_step_limit_follows_the_size_unless_it_is_set():
+    def limit(**options):
+        return jaxrl.make_env("xminigrid:MiniGrid-DoorKey-5x5", **options).game.params.max_steps
+
+    assert (limit(height=8), limit(height=8, max_steps=9)) == (10 * 8 * 5, 9)

@@ -223,8 +223,18 @@ def _transition(env: Any, key: Array, state: Any, action: Array, params: Any) ->
             "truncated, info; or obs, state, reward, done, info."
         )
     if len(values) == 5:
-        # The final observation may be lost, so no ending can be bootstrapped.
-        values = [*values[:4], False, values[4]]
+        obs, stepped, reward, done, info = values
+        limits = {
+            name: x for name, x in parameter_values(params).items() if name in _CLOCKS.values()
+        }
+        if not limits:  # the final observation may be lost, so no ending can be bootstrapped
+            return obs, stepped, reward, done, False, info
+        # The same step under a later limit shows what the time limit, and so the reset, has hidden.
+        later = dataclasses.replace(params, **{name: x + 1 for name, x in limits.items()})
+        final, _, _, ended, _ = env.step(key, state, action, later)
+        truncated = jnp.logical_and(done, jnp.logical_not(ended)).reshape(())
+        obs = jax.tree.map(lambda x, y: jnp.where(truncated, x, y), final, obs)
+        return obs, stepped, reward, jnp.logical_and(done, ended), truncated, info
     obs, state, reward, terminated, truncated, info = values
     if "final_observation" in info:
         final = info["final_observation"]

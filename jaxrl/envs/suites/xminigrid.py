@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import xminigrid
 from jax import Array
-from xminigrid import wrappers
+from xminigrid import registration, wrappers
 from xminigrid.core.constants import NUM_COLORS, NUM_TILES
 
 from jaxrl.envs.options import blaming, find_id, parse_options
@@ -63,7 +63,11 @@ def defaults(name: str) -> dict[str, Any]:
 
 def make(name: str, options: dict[str, Any]) -> Env:
     with blaming(name, options):
-        return adapt(xminigrid.make(name), options)
+        env, parsed = xminigrid.make(name)[0], parse_options(defaults(name), options)
+        sizes = {side: parsed[side] for side in ("height", "width") if side in parsed}
+        # The step limit follows the size.
+        params = env.default_params(**registration._REGISTRY[name].kwargs | sizes)
+        return adapt((env, params), options)
 
 
 def adapt(source: Any, options: dict[str, Any], factory: Any = None) -> Env:
