@@ -1,0 +1,70 @@
+"""Gives a config of format 1 or 2 the settings with which its environment behaves as it did."""
+
+import contextlib
+import copy
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from jaxrl.envs.registry import names_code
+
+Table = dict[str, Any]
+
+# These repeated each action by themselves, and `action_repeat` multiplied that.
+_OWN_REPEATS = {"playground:AlohaSinglePegInsertion": 2, "playground:PandaRobotiqPushCube": 4}
+# Their time limits were true endings.
+_TERMINAL_LIMITS = re.compile(r"jaxmarl:(coin_game|(ant|halfcheetah|hopper|humanoid|walker2d)_.*)")
+# The tasks of envpool whose `privileged_state` the actor saw.
+_PRIVILEGED_STATE = re.compile(
+    r"(envpool:)?(MuJoCoPlayground/)?"
+    r"(Apollo|BerkeleyHumanoid|G1Joystick|Go1|LeapCube|AeroCube|SpotFlat|T1Joystick)"
+)
+
+
+def migrated(table: Table, path: Path) -> Table:
+    """`path` is the file that the table came from. What is malformed is left for `resolve`."""
+    table, env = copy.deepcopy(table), str(table.get("env"))
+    parts = [table.get(name, {}) for name in ("env_options", "env_defaults", "sweep")]
+    if not all(isinstance(part, dict) for part in parts):
+        return table
+    options, defaults, sweep = parts
+    chosen = {*options, *(name.removeprefix("env.") for name in sweep)}
+
+    _keep_repeats(table, sweep, _OWN_REPEATS.get(env, 1))
+    if _TERMINAL_LIMITS.fullmatch(env):
+        table["terminal_limit"] = True
+    if env.startswith("xminigrid:") and chosen & {"height", "width"} and "max_steps" in defaults:
+        options["max_steps"] = defaults.pop("max_steps")  # it did not follow the size
+    task = env if env.startswith("envpool:") else str(defaults.get("task_name"))
+    is_code = names_code(env) or env.startswith("from Python: ")
+    drew = "observe_randomized" in chosen or (is_code and _observed_draws(path.parent))
+    if drew or _PRIVILEGED_STATE.match(task):
+        options.setdefault("actor_sees_privileged", True)
+    if is_code:  # a default that is text may be a secret, which must go no further
+        for name in [name for name, x in defaults.items() if isinstance(x, str) and x != "none"]:
+            del defaults[name]
+    return table | ({"env_options": options} if options else {})
+
+
+def _keep_repeats(table: Table, sweep: Table, own: int) -> None:
+    def total(asked: Any) -> Any:
+        return asked * own if type(asked) is int else asked
+
+    if "action_repeat" in table:
+        asked = table["action_repeat"]
+        table["action_repeat"] = "none" if asked == 1 else total(asked)
+    if isinstance(sweep.get("action_repeat"), list):
+        sweep["action_repeat"] = list(map(total, sweep["action_repeat"]))
+
+
+def _observed_draws(folder: Path) -> bool:
+    """Whether a user's code turned `observe_randomized` on, which only a checkpoint can tell.
+
+    The entry is then in its rows alone. One of a physics suite is in the simulator's state too.
+    """
+    for file in (folder / "environments.npz", *folder.glob("checkpoints/*/*/environments.npz")):
+        with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+            found = [x for x in archive.namelist() if x.endswith("/obs/privileged.npy")]
+            return bool(found) and all("/timestep/" in name for name in found)
+    return False
