@@ -1,7 +1,8 @@
 """The libraries whose environments go by a prefix, with one adapter for each.
 
 An adapter's module has `find(name)`, which gives the id; `defaults(id)`, the options; `make(id,
-options)`; and `adapt(object, options, factory)`. It is imported only when it is needed.
+options)`; and `adapt(object, options, factory)`. If users can register ids, `maker(id)` gives the
+class or function behind one. A module is imported only when it is needed.
 """
 
 import importlib

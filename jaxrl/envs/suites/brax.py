@@ -16,9 +16,13 @@ def find(name: str) -> str:
     return find_id("Brax", name, envs._envs, "brax.envs._envs")
 
 
+def maker(name: str) -> Any:
+    return envs._envs[name]
+
+
 def defaults(name: str) -> dict[str, Any]:
     # Each task chooses its own n_frames, whatever the default of their base class.
-    own = arguments_of(envs._envs[name]) | {"n_frames": None}
+    own = arguments_of(maker(name)) | {"n_frames": None}
     return {option: x for option, x in own.items() if option != "sys"} | _LIMIT
 
 

@@ -93,6 +93,10 @@ def find(name: str) -> str:
     return module + colon + find_id("Gymnasium", task, gymnasium.registry, "gymnasium.registry")
 
 
+def maker(name: str) -> Any:
+    return _registration(name)[1]
+
+
 def defaults(name: str) -> dict[str, Any]:
     registered, creator = _registration(name)
     own = {option: x for option, x in arguments_of(creator).items() if option != "render_mode"}

@@ -65,9 +65,12 @@ def find(name: str) -> str:
     return find_id("Jumanji", name, ids, "jumanji.registered_environments()")
 
 
+def maker(name: str) -> Any:
+    return registration.load(registration._REGISTRY[name].entry_point)
+
+
 def defaults(name: str) -> dict[str, Any]:
-    registered = registration._REGISTRY[name]
-    found = arguments_of(registration.load(registered.entry_point)) | registered.kwargs
+    found = arguments_of(maker(name)) | registration._REGISTRY[name].kwargs
     return _renamed(found, "time_limit", "max_steps")  # every jaxrl environment has a `time_limit`
 
 

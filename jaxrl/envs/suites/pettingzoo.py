@@ -98,6 +98,11 @@ def find(name: str) -> str:
     return find_id("PettingZoo", f"{family}/{game}", ids, "pettingzoo.parallel_registry")
 
 
+def maker(name: str) -> Any:
+    with contextlib.closing(_construct(name)) as sample:
+        return type(sample.unwrapped)
+
+
 def defaults(name: str) -> dict[str, Any]:
     with contextlib.closing(_construct(name)) as sample:
         game = sample.unwrapped

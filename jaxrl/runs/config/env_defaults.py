@@ -8,7 +8,6 @@ import numpy as np
 from jaxrl.envs.options import arguments_of
 from jaxrl.envs.registry import make_env
 from jaxrl.envs.suites import suite_named
-from jaxrl.envs.suites.envpool import EnvpoolEnv
 from jaxrl.envs.suites.gymnax import GymnaxEnv, parameter_values
 from jaxrl.envs.wrappers import EnvWrapper
 from jaxrl.envs.wrapping import Wrapping
@@ -19,10 +18,8 @@ from jaxrl.types import Env
 
 
 def env_defaults(source: Any, made: Env, chosen: Collection[str]) -> dict[str, Any]:
-    """Every option but the `chosen`, of an environment that was `made` from this source."""
-    found = _declared(source)
-    if not _is_registered(source):
-        found = _options_of(made) | found
+    """Every option but the `chosen`. A user's own defaults are left out, as one may be a secret."""
+    found = _declared(source) if _is_published(source) else {}
     return {name: value for name, value in found.items() if name not in chosen}
 
 
@@ -44,6 +41,16 @@ def former_defaults(name: str, recorded: Mapping[str, Any]) -> dict[str, Any]:
     return changed
 
 
+def _is_published(source: Any) -> bool:
+    """Whether it is our task or a suite's, and not one that a user has registered with a suite."""
+    if not _is_registered(source):
+        return False
+    if (suite := suite_named(source)) is None or not hasattr(adapter := suite.adapter(), "maker"):
+        return True
+    maker = adapter.maker(adapter.find(source.partition(":")[2]))
+    return getattr(maker, "__module__", "").partition(".")[0] in (suite.package, "mpe2")
+
+
 def _is_registered(source: Any) -> bool:
     return isinstance(source, str) and (":" not in source or suite_named(source) is not None)
 
@@ -62,11 +69,8 @@ def _declared(source: Any) -> dict[str, Any]:
 
 
 def _options_of(env: Env) -> dict[str, Any]:
-    env = _unwrapped(env)
     if isinstance(env, GymnaxEnv):
         return _plain(parameter_values(env.params))
-    if isinstance(env, EnvpoolEnv):
-        return _plain(env.options)
     return _plain({name: getattr(env, name) for name in settings_of(type(env))})
 
 
