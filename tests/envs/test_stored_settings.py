@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tomli_w
 
+from jaxrl import make_env
 from jaxrl.runs.config.layers import read_config, resolve
 from jaxrl.settings import static
 from tests.probes import Clock
@@ -30,6 +31,14 @@ def test_of_a_users_code_only_what_was_passed_is_recorded(source, monkeypatch):
     config = resolve("ppo", source, flags={"env_options": passed})
     text = config.with_env_defaults(config.make_env({})).to_toml()
     assert TOKEN not in text and tomli_w.dumps(passed) in text
+
+
+def test_what_an_object_was_given_is_recorded():
+    def recorded(env):
+        return resolve("ppo", env).with_env_defaults(env).env_defaults
+
+    assert recorded(Remote(limit=7)) == {"limit": 7}
+    assert recorded(make_env("CartPole-v1", gravity=5.0))["gravity"] == 5.0
 
 
 def stored(folder, format=2, **table):

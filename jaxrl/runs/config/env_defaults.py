@@ -8,6 +8,7 @@ import numpy as np
 from jaxrl.envs.options import arguments_of
 from jaxrl.envs.registry import make_env
 from jaxrl.envs.suites import suite_named
+from jaxrl.envs.suites.envpool import EnvpoolEnv
 from jaxrl.envs.suites.gymnax import GymnaxEnv, parameter_values
 from jaxrl.envs.wrappers import EnvWrapper
 from jaxrl.envs.wrapping import Wrapping
@@ -19,7 +20,10 @@ from jaxrl.types import Env
 
 def env_defaults(source: Any, made: Env, chosen: Collection[str]) -> dict[str, Any]:
     """Every option but the `chosen`. A user's own defaults are left out, as one may be a secret."""
-    found = _declared(source) if _is_published(source) else {}
+    if _is_registered(source):
+        found = _declared(source) if _is_published(source) else {}
+    else:
+        found = _options_made(source, _unwrapped(made))
     return {name: value for name, value in found.items() if name not in chosen}
 
 
@@ -41,10 +45,22 @@ def former_defaults(name: str, recorded: Mapping[str, Any]) -> dict[str, Any]:
     return changed
 
 
-def _is_published(source: Any) -> bool:
+def _options_made(source: Any, env: Env) -> dict[str, Any]:
+    """All options of a library's environment. Of a user's own, those that an object was given."""
+    found, holder = _options_of(env), env.params if isinstance(env, GymnaxEnv) else env
+    if type(holder).__module__.startswith(("jaxrl.", "gymnax.", "craftax.")):
+        return found
+    if isinstance(source, str) or callable(source):  # a factory may pass its own defaults on
+        return {}
+    if isinstance(env, GymnaxEnv):
+        usual = parameter_values(env.env.default_params)
+    else:
+        usual = {name: setting.default for name, setting in settings_of(type(env)).items()}
+    return {name: value for name, value in found.items() if value != _written(usual.get(name))}
+
+
+def _is_published(source: str) -> bool:
     """Whether it is our task or a suite's, and not one that a user has registered with a suite."""
-    if not _is_registered(source):
-        return False
     if (suite := suite_named(source)) is None or not hasattr(adapter := suite.adapter(), "maker"):
         return True
     maker = adapter.maker(adapter.find(source.partition(":")[2]))
@@ -71,6 +87,8 @@ def _declared(source: Any) -> dict[str, Any]:
 def _options_of(env: Env) -> dict[str, Any]:
     if isinstance(env, GymnaxEnv):
         return _plain(parameter_values(env.params))
+    if isinstance(env, EnvpoolEnv):
+        return _plain(env.options)
     return _plain({name: getattr(env, name) for name in settings_of(type(env))})
 
 
