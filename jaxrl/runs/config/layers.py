@@ -18,7 +18,7 @@ from jaxrl.runs.config import naming
 from jaxrl.runs.config.env_defaults import env_defaults, former_defaults
 from jaxrl.runs.config.naming import AgentSource, is_own_agent
 from jaxrl.runs.config.run_settings import RunSettings, flat_names
-from jaxrl.runs.store import FORMAT, format_2
+from jaxrl.runs.store import FORMAT, format_2, format_2_envs
 from jaxrl.settings import Setting, parse_values, settings_of
 from jaxrl.types import Agent, Env
 
@@ -225,11 +225,17 @@ def read_config(path: str | Path) -> dict[str, Any]:
             f'{path} is not valid TOML: {error}. Write text in straight quotes, as in env = "ID", '
             "true and false in lower case, and lists as [1, 2]."
         ) from None
+    return migrated(table, path)
+
+
+def migrated(table: dict[str, Any], path: str | Path) -> dict[str, Any]:
+    """The table from this file, with the settings that give it the meaning that it had."""
     if (written := Setting("format", int).parse(table.pop("format", FORMAT))) > FORMAT:
         raise BadInput(f"{path} has format {written}, newer than {FORMAT}. Upgrade jaxrl.")
     if written == 1 and ":" in (env := str(table.get("env"))) and not env.startswith("envpool:"):
         table.setdefault("image_layout", "channels-last")  # as its networks read every image
     if written < 3:
+        table = format_2_envs.migrated(table, Path(path))
         table = _with_former(table, AGENTS.get(str(table.get("agent")), Agent))
         table["format"] = written  # a user's own agent is known only to `resolve`
     return table

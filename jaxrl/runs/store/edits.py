@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxrl.errors import BadInput
-from jaxrl.runs.config.layers import Config
+from jaxrl.runs.config.layers import Config, migrated
 from jaxrl.runs.store.checkpoints import CONFIG, Checkpoints, Saved
 from jaxrl.runs.store.folder import Folder
 from jaxrl.runs.store.metrics import read_metrics
@@ -30,7 +30,8 @@ def check_suits(
         )
     if not saved.config:
         return
-    then, now = _flat(tomllib.loads(saved.config)), _flat(folder.read_table())
+    then = _flat(migrated(tomllib.loads(saved.config), saved.path / CONFIG))
+    now = _flat(folder.read_table())
     if lost := [name for name in then if name in config.values and name not in now]:
         raise BadInput(
             f"{folder.config} has lost the setting {lost[0]}. Put its line back from "
