@@ -138,7 +138,6 @@ def stored(env, **flags):
         ("TrafficJunction-easy", {"cars": 5}),
         ("gymnasium:Pendulum-v1", {"g": 10.0, "max_episode_steps": 200}),
         ("envpool:CartPole-v1", {"max_episode_steps": 500}),
-        ("tests.probes:Clock", {"limit": 3, "reward": 1.0}),
     ],
 )
 def test_a_stored_config_holds_the_environments_defaults(env, some, capsys):

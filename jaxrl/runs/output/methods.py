@@ -28,7 +28,10 @@ _TABLES = ("env_options", "env_defaults", "sweep")
 _OF_THE_TASK = ("sticky_actions", "action_repeat", "random_starts", "time_limit")
 _OF_THE_METHOD = ("steps", "reuse", "init_from")  # among the run's own settings
 # These options of an environment, too, only change what is learned from.
-_OF_LEARNING = ("env.observe_randomized", "env.episodic_life", "env.clip_rewards")
+_OF_LEARNING = (
+    *("env.observe_randomized", "env.actor_sees_privileged", "env.episodic_life"),
+    *("env.clip_rewards", "env.shaped_reward", "env.shaping_horizon"),
+)
 _MOST_IN_A_NAME = 3
 
 
