@@ -66,7 +66,7 @@ def _handled(handle: Callable[[int, Any], Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _watched() -> Iterator[None]:
-    """Python runs no handler while a compiled program waits for a simulator, so a thread listens."""
+    """Python runs no handler while a program waits for a simulator, so a thread listens."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
