@@ -176,3 +176,11 @@ def test_a_platform_with_no_handler_steps_by_callback(platform, by_callback, mon
     traced = jax.jit(env.step).trace(env.reset(KEYS, 0.0)[0], np.zeros(2, np.int32), KEYS, 0.0)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert (kind.__name__ not in text) == by_callback
+
+
+def test_craftax_classic_has_crafters_score():
+    env = made("Craftax-Classic-Symbolic-v1", max_episode_steps=60)
+    found = jaxrl.evaluate(SMALL, jaxrl.train(SMALL, env, KEY, 8)[0], env, KEY, 8)
+    rates = np.array([100 * x.mean() for name, x in found.items() if name.startswith("achieved_")])
+    assert len(rates) == 22 and rates.any()
+    assert found["score"].mean() == pytest.approx(np.expm1(np.log1p(rates).mean()), rel=1e-4)

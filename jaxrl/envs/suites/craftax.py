@@ -14,6 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl.envs.options import find_id
+from jaxrl.envs.suites.crafter import crafter_score
 from jaxrl.envs.suites.gymnax import GymnaxEnv, from_gymnax, parameter_values
 from jaxrl.types import PyTree, TimeStep
 
@@ -44,18 +45,6 @@ class CraftaxEnv(GymnaxEnv):
         kinds = importlib.import_module(f"{_game(state)}.constants").Achievement
         each = {f"achieved_{kind.name.lower()}": done[kind.value] for kind in kinds}
         return {"achievements": done.sum(), **each}
-
-
-def crafter_score(figures: dict[str, Array]) -> Array:
-    """The score of Hafner (2022): exp(mean(log(1 + rate))) - 1, with the rates in percent.
-
-    It belongs to all [episodes] together. Each gets the score plus its own first-order effect on
-    it, so their mean is the score, and their spread gives its standard error (the delta method).
-    """
-    percent = 100 * jnp.stack([x for name, x in figures.items() if name.startswith("achieved_")], 1)
-    rates = percent.mean(0)
-    score, slopes = jax.value_and_grad(lambda x: jnp.expm1(jnp.log1p(x).mean()))(rates)
-    return score + ((percent - rates) * slopes).sum(1)
 
 
 def find(name: str) -> str:

@@ -18,6 +18,7 @@ from jaxrl.envs.host import HostEnv, Outcome, Pool
 from jaxrl.envs.options import find_id, plain_settings
 from jaxrl.envs.privileged import for_the_critic
 from jaxrl.envs.suites import minigrid
+from jaxrl.envs.suites.crafter import crafter_score
 from jaxrl.errors import BadInput
 from jaxrl.settings import Setting, opaque, parse_values
 from jaxrl.spaces import Box
@@ -56,6 +57,7 @@ _LOCATION = re.compile("path|dir|file|args")
 _POSITIVE = re.compile("max_episode_steps|stack_num|frame_skip|noop_max|img_.*")
 _RENAMED = {"reward_clip": "clip_rewards"}  # every jaxrl environment has its own `reward_clip`
 _INFO = ("reward", "terminated", "success", "is_success", "solved", "legal_action_mask")
+_ACHIEVED = "Achievements/"  # Craftax's, which are 100 or 0 at an episode's end
 _SUCCESS = ("success", "is_success", "solved")
 
 
@@ -140,7 +142,7 @@ class EnvpoolEnv(HostEnv):
         if self.family.name == "Atari":
             return {"reward": zero, "game_over": np.zeros((), bool)}
         succeeds = self.family.name == "MiniGrid" or {*_SUCCESS} & {*self.info_names}
-        return {"success": zero} if succeeds else {}
+        return {"success": zero} if succeeds else _achieved(dict.fromkeys(self.info_names, zero))
 
     def open(self, seeds: list[int]) -> Pool:
         # Being able to draw slows some tasks, so only a pool of one can, as a video needs.
@@ -160,7 +162,7 @@ class EnvpoolEnv(HostEnv):
         mask = info.get("legal_action_mask") if mask is None else mask
         shown = {} if mask is None else {"mask": flat_mask(mask, jnp, len(outcome.reward))}
         told = [info[name] for name in _SUCCESS if name in info]
-        stats = {"success": jnp.float32(told[0])} if told else {}
+        stats = {"success": jnp.float32(told[0])} if told else _achieved(info)
         # envpool takes every ending on the last step for a truncation.
         terminated = outcome.terminated | (outcome.truncated & (info.get("terminated", 0) > 0))
         if self.family.name == "Atari":
@@ -202,13 +204,16 @@ def make(task: str, options: dict[str, Any]) -> EnvpoolEnv:
     if described.config.max_num_players > 1:
         raise BadInput(f"{task} has several players, but only envpool's one-player tasks work.")
     obs, mask = split_mask(jax.tree.map(_true_bounds, convert_space(obs_space)))
-    info_names = tuple(name for name in _INFO if f"info:{name}" in described.state_array_spec)
+    told = [name for name in described.state_array_spec if name.startswith("info:")]
+    info_names = tuple(_used({name.removeprefix("info:"): None for name in told}))
     if mask is None and "legal_action_mask" in info_names:
         mask = np.zeros(described.state_array_spec["info:legal_action_mask"].shape[-1])
     actions = Actions.of(_true_bounds(action_space), mask)
     constants = {"actions": actions, **start_constants(obs_space), **for_the_critic(obs)}
     if family.channels_first:
         obs = Box((*obs.shape[1:], obs.shape[0]), obs.dtype, 0, 255, channels_first=False)
+    if task.startswith("Craftax-Classic-"):
+        constants["score"] = crafter_score
     if family.name == "MiniGrid":
         obs, constants["vocabulary"] = minigrid.observation_spaces(task, obs), minigrid.VOCABULARY
     spec = Spec(obs, actions.space, mask is not None, constants=constants)
@@ -250,7 +255,12 @@ def _explained(task: str) -> Iterator[None]:
 
 
 def _used(info: dict[str, Any]) -> dict[str, Any]:
-    return {name: info[name] for name in _INFO if name in info}
+    return {name: x for name, x in info.items() if name in _INFO or name.startswith(_ACHIEVED)}
+
+
+def _achieved(info: dict[str, Any]) -> dict[str, Any]:
+    own = {name: x > 0 for name, x in info.items() if name.startswith(_ACHIEVED)}
+    return {name.replace(_ACHIEVED, "achieved_"): jnp.float32(x) for name, x in own.items()}
 
 
 def _with_rows(x: np.ndarray, places: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -168,6 +168,7 @@ class HostCollector(Collector):
 
     def reported(self, figures: dict[str, Array]) -> dict[str, Array]:
         """An environment in plain Python has a success of NaN until it first tells of one."""
+        figures = super().reported(figures)
         if "success" not in figures or jnp.isnan(figures["success"]).all():
             return {name: x for name, x in figures.items() if name != "success"}
         return figures | {"success": jnp.nan_to_num(figures["success"])}
