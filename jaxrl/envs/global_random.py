@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 
 class GlobalStreams:
@@ -14,7 +15,7 @@ class GlobalStreams:
         self.numpy, self.python = np.random.MT19937(seed), random.Random(seed).getstate()
 
     def __enter__(self) -> None:
-        np.random.set_bit_generator(self.numpy)  # far quicker than copying its state
+        set_bit_generator(self.numpy)  # far quicker than copying its state
         random.setstate(self.python)
 
     def __exit__(self, *error: object) -> None:
@@ -24,9 +25,9 @@ class GlobalStreams:
 @contextlib.contextmanager
 def callers_streams_kept() -> Iterator[None]:
     """Goes around any number of `GlobalStreams`."""
-    numpy, python = np.random.get_bit_generator(), random.getstate()
+    numpy, python = get_bit_generator(), random.getstate()
     try:
         yield
     finally:
-        np.random.set_bit_generator(numpy)
+        set_bit_generator(numpy)
         random.setstate(python)

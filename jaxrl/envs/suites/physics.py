@@ -56,7 +56,7 @@ class OneModel:
 
     def reset(self, key: Array) -> Any:
         key, model_key = jax.random.split(key)
-        count = len(jax.vmap(lambda _: 0, (self.batch._in_axes,))(self.models))
+        count = len(jax.vmap(lambda _: np.zeros(()), (self.batch._in_axes,))(self.models))
         index = jax.random.randint(model_key, (), 0, count)
         with self._model(index) as env:
             state = env.reset(key)
