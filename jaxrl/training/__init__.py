@@ -1,8 +1,8 @@
 """The loop. It is pure, and knows no concrete agent or environment."""
 
 from jaxrl.training.evaluation import evaluate
-from jaxrl.training.loop import FAULTS, iterate
-from jaxrl.training.trainer import init, train
+from jaxrl.training.loop import FAULTS
+from jaxrl.training.trainer import Diverged, init, iterate, train
 from jaxrl.tuning.compiler import compiler_options
 
-__all__ = ["FAULTS", "compiler_options", "evaluate", "init", "iterate", "train"]
+__all__ = ["FAULTS", "Diverged", "compiler_options", "evaluate", "init", "iterate", "train"]

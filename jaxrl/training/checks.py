@@ -1,15 +1,20 @@
 """What is refused before anything compiles."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxrl import spaces
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import check_divides
 from jaxrl.settings import check_settings
-from jaxrl.training.loop import advance
+from jaxrl.training.collectors import collector_for
+from jaxrl.training.loop import advance, collect
 from jaxrl.training.rollout import padded_to
 from jaxrl.tuning.memory import device_memory, peak_bytes, size_in_bytes
 from jaxrl.types import CARRY, Agent, Env, TrainState
@@ -55,6 +60,31 @@ def check(agent: Agent, env: Env, devices: int = 1) -> None:
         )
     if spec.action_mask and isinstance(spec.action, spaces.Box):
         raise BadInput("An action mask needs discrete actions, but these are a Box. Remove it.")
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def check_no_schedule(agent: Agent, env: Env, state: TrainState, axis_name: str | None) -> None:
+    """Raises `BadInput` if an update depends on `progress`. It need only be traced, and once."""
+    key, one = jax.random.key(0), collector_for(env).likeness()
+    window = collect(agent, env, state, 0.0)[1]
+
+    def play(progress: Array) -> Any:
+        return one.step(one.reset(key, progress)[0], window.action[0, 0], key, progress)
+
+    def learn(progress: Array) -> Any:
+        return agent.learn(state.agent, window, key, progress, axis_name)[0]
+
+    for user, function in (("agent", learn), ("environment", play)):
+        if _depends_on_argument(function):
+            raise BadInput(
+                f"The {user} follows a schedule, which would stand still. Give iterate the run's "
+                "total as steps=N, or its progress from 0 to 1."
+            )
+
+
+def _depends_on_argument(function: Callable[[Array], Any]) -> bool:
+    jaxpr = jax.make_jaxpr(function)(jnp.float32(0)).jaxpr
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][-1]
 
 
 def check_fits(needed: int, agent: Agent, env: Env) -> None:

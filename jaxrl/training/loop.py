@@ -32,29 +32,6 @@ FAULTS = (None, "observation", "reward", "loss", "gradient")
 Collected = tuple[Actors, Trajectory]
 
 
-def iterate(
-    agent: Agent,
-    env: Env,
-    state: TrainState,
-    progress: ArrayLike = 0.0,
-    axis_name: str | None = None,
-) -> tuple[TrainState, Metrics]:
-    """Runs one iteration, for people who write their own outer loop.
-
-    Args:
-        state: From `init`, `train` or an earlier call.
-        progress: How far the run has come, from 0 to 1. It drives annealing and curricula.
-        axis_name: The mapped axis over which the environments are split, if any.
-
-    Returns:
-        The new state, and scalar metrics: the agent's diagnostics; "episodes", how many ended,
-        with their means "episode_return" and "episode_length" (NaN if none did); "env_steps", the
-        valid transitions so far; and "fault", an index into `jaxrl.training.FAULTS`.
-    """
-    update = collector_for(env).surfacing(advance)
-    return update(agent, env, state, jnp.asarray(progress, jnp.float32), axis_name)[:2]
-
-
 @functools.partial(jax.jit, static_argnums=4)
 def advance(
     agent: Agent,
@@ -64,7 +41,7 @@ def advance(
     axis_name: str | None,
     collected: Collected | None = None,
 ) -> tuple[TrainState, Metrics, Trajectory]:
-    """`iterate`, which also returns the window. It is jitted so that it is traced only once.
+    """One iteration, with its metrics and its window. It is jitted so that it is traced only once.
 
     `collected` is what `collect` gives for this state, if it has been called already.
     """

@@ -1,4 +1,4 @@
-"""`init` and `train`: a whole run as a pure function of a key."""
+"""`init`, `iterate` and `train`: a whole run as a pure function of a key."""
 
 import contextlib
 import functools
@@ -10,22 +10,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import weights_of
 from jaxrl.settings import Setting
 from jaxrl.training import keys
 from jaxrl.training.ahead import Ahead
-from jaxrl.training.checks import check, check_fits, footprint
+from jaxrl.training.checks import check, check_fits, check_no_schedule, footprint
 from jaxrl.training.collectors import collector_for
 from jaxrl.training.keys import Use
-from jaxrl.training.loop import acting_weights, advance, caught_up, collect
+from jaxrl.training.loop import FAULTS, acting_weights, advance, caught_up, collect
 from jaxrl.training.stacking import stack
 from jaxrl.tuning.choice import for_program, using
 from jaxrl.tuning.compiler import compiler_options
 from jaxrl.types import Agent, Counter, Env, Metrics, Stage, TrainState
 
 STEPS = Setting("steps", int, metadata={"low": 1})
+
+
+class Diverged(FloatingPointError):
+    """`train` met a number that is not finite. `state` and `metrics` are its results."""
+
+    state: TrainState
+    metrics: Metrics
 
 
 def init(agent: Agent, env: Env, key: Array) -> TrainState:
@@ -35,6 +43,42 @@ def init(agent: Agent, env: Env, key: Array) -> TrainState:
     like = collector.likeness()
     check_fits(footprint(agent, like, initial_state.eval_shape(agent, like, key)), agent, env)
     return collector.resumed(agent, initial_state(agent, env, key), key)
+
+
+def iterate(
+    agent: Agent,
+    env: Env,
+    state: TrainState,
+    progress: ArrayLike | None = None,
+    axis_name: str | None = None,
+    *,
+    steps: int | None = None,
+) -> tuple[TrainState, Metrics]:
+    """Runs one iteration, for people who write their own outer loop.
+
+    An agent that anneals, or an environment with a curriculum, needs `progress` or `steps`.
+
+    Args:
+        state: From `init`, `train` or an earlier call.
+        progress: How far the run has come, from 0 to 1.
+        axis_name: The mapped axis over which the environments are split, if any.
+        steps: The run's total, in place of `progress`, which then follows `state.updates` as it
+            does in `train`, and stays at 1 beyond the total. It must be static.
+
+    Returns:
+        The new state, and scalar metrics: the agent's diagnostics; "episodes", how many ended,
+        with their means "episode_return" and "episode_length" (NaN if none did); "env_steps", the
+        valid transitions so far; and "fault", an index into `jaxrl.training.FAULTS`.
+    """
+    if steps is not None and progress is not None:
+        raise BadInput("iterate takes progress or steps, but got both. Leave one out.")
+    if steps is not None:
+        progress = jnp.minimum(state.updates / iterations_for(agent, env, STEPS.parse(steps)), 1)
+    elif progress is None:
+        check_no_schedule.trace(agent, env, state, axis_name)
+        progress = 0.0
+    update = collector_for(env).surfacing(advance)
+    return update(agent, env, state, jnp.asarray(progress, jnp.float32), axis_name)[:2]
 
 
 def train(
@@ -52,18 +96,20 @@ def train(
     Returns:
         The final state, and the metrics of `iterate` with one entry for each iteration. For an
         agent with several stages, these are the last stage's.
+
+    Raises:
+        Diverged: An observation, reward, loss or gradient was not finite. Under `jit` or `vmap`
+            nothing can be raised, so there read `metrics["fault"]`.
     """
     steps = STEPS.parse(steps)
     if state is not None:
         _check_suits(agent, env, state)
         state = state.replace(key=_stream(key))
-        return _program(agent, env, state)(agent, env, state, iterations_for(agent, env, steps))
+        return _trained(agent, env, state, steps)
     check(agent, env)
     for index, stage in enumerate(agent.stages(steps)):
         fresh = init(stage.agent, env, stage_key(key, index))
-        iterations = iterations_for(stage.agent, env, stage.steps)
-        start = stage.agent, env, handed_over(stage, state, fresh)
-        state, metrics = _program(*start)(*start, iterations)
+        state, metrics = _trained(stage.agent, env, handed_over(stage, state, fresh), stage.steps)
     assert state is not None
     return state, metrics
 
@@ -121,6 +167,23 @@ def initial_state(agent: Agent, env: Env, key: Array) -> TrainState:
 
 def _stream(key: Array) -> Array:
     return jax.random.key_data(keys.branch(keys.from_user(key), Use.UPDATES))
+
+
+def _trained(agent: Agent, env: Env, state: TrainState, steps: int) -> tuple[TrainState, Metrics]:
+    iterations = iterations_for(agent, env, steps)
+    state, metrics = _program(agent, env, state)(agent, env, state, iterations)
+    if isinstance(metrics["fault"], jax.core.Tracer):
+        return state, metrics
+    faults = np.asarray(jax.block_until_ready(metrics["fault"]))
+    if faults.any():
+        first = np.flatnonzero(faults)[0]
+        error = Diverged(
+            f"Training diverged: non-finite {FAULTS[faults[first]]} at update {first + 1} of "
+            f"{iterations}. This error's `state` and `metrics` hold the results."
+        )
+        error.state, error.metrics = state, metrics
+        raise error
+    return state, metrics
 
 
 def _program(agent: Agent, env: Env, state: TrainState) -> Callable[..., Any]:

@@ -6,13 +6,14 @@ import pytest
 
 import jaxrl
 from jaxrl.agents import A2C, PPO
-from jaxrl.training import FAULTS, keys
+from jaxrl.training import FAULTS, Diverged, keys
 from jaxrl.training.loop import collect
 from jaxrl.types import Agent, AgentState, Counter
 from tests.probes import Clock, Lottery, Poisoned, Tally
 
 KEY = jax.random.key(0)
 SMALL = PPO(num_envs=2, rollout_length=8, hidden_sizes=(4,), epochs=1, minibatches=2)
+SMALL = SMALL.replace(anneal_learning_rate=False)
 
 
 class Idle(Agent):
@@ -163,7 +164,38 @@ def test_losses_and_gradients_are_watched(metric, name):
         def learn(self, state, *_):
             return state, {metric: jnp.array(jnp.inf), "explained_variance": jnp.array(jnp.nan)}
 
-    assert FAULTS[jaxrl.train(Broken(), Clock(), KEY, 8)[1]["fault"][0]] == name
+    with pytest.raises(Diverged, match=f"non-finite {name} at update 1 "):
+        jaxrl.train(Broken(), Clock(), KEY, 8)
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_train_raises_at_a_nan_and_the_error_carries_its_results(goes_on):
+    env = Poisoned(after=0.5)
+    state = jaxrl.init(Idle(), env, KEY) if goes_on else None
+    with pytest.raises(Diverged, match="non-finite reward at update 3 of 4") as raised:
+        jaxrl.train(Idle(), env, KEY, 32, state)
+    assert raised.value.state.updates == 4
+    assert raised.value.metrics["fault"].tolist() == [0, 0, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("agent", "env", "user"),
+    [(SMALL.replace(anneal_learning_rate=True), Clock(), "agent"), (Idle(), Poisoned(), "env")],
+)
+def test_iterate_refuses_to_let_a_schedule_stand_still(agent, env, user):
+    state = jax.eval_shape(jaxrl.init, agent, env, KEY)
+    with pytest.raises(jaxrl.BadInput, match=f"The {user}.* follows a schedule"):
+        jax.eval_shape(jaxrl.iterate, agent, env, state)
+
+
+def test_iterate_takes_its_progress_from_a_total():
+    state, seen = jaxrl.init(Idle(), Clock(), KEY), []
+    for _ in range(6):
+        state, metrics = jaxrl.iterate(Idle(), Clock(), state, steps=25)
+        seen.append(metrics["progress"])
+    assert seen == [0, 0.25, 0.5, 0.75, 1, 1]
+    with pytest.raises(jaxrl.BadInput, match="got both"):
+        jaxrl.iterate(Idle(), Clock(), state, 0.5, steps=25)
 
 
 def test_persistent_state_survives_resets_and_reaches_evaluation():
