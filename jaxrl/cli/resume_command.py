@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import tyro
 
@@ -22,6 +22,8 @@ class Resume(flags.Stored):
     """A new total of steps."""
     devices: int | None = None
     """Another number of devices."""
+    track: Literal["wandb", "mlflow"] | None = None
+    """Send the metrics there as well. Without this flag nothing is sent."""
     cluster: Cluster = dataclasses.field(default_factory=Cluster)
 
 
@@ -31,6 +33,11 @@ def main(arguments: Sequence[str]) -> int:
     options.cluster.join()
     steps: Any = options.steps  # text such as 1e6, which is parsed like any setting
     summary = resume(
-        options.folder, steps=steps, devices=options.devices, env=options.env, agent=options.agent
+        options.folder,
+        steps=steps,
+        devices=options.devices,
+        env=options.env,
+        agent=options.agent,
+        track=options.track,
     )
     return conclude(summary, options.folder)

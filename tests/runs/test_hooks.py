@@ -90,10 +90,21 @@ def test_a_tracker_gets_every_row_and_the_end(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "Tracking", Tracking)
     monkeypatch.setattr(runner, "check_tracker", lambda *_: None)
     train(tmp_path, track="mlflow", callback=raising(runs.Stop, 6))
-    summary = runs.resume(tmp_path, env=ENV, quiet=True)
+    summary = runs.resume(tmp_path, env=ENV, quiet=True, track="mlflow")
     assert (calls.count("mlflow"), calls[-2:]) == (2, [summary, "closed"])
     updates = [str(call["update"]) for call in calls if "update" in call]
     assert updates == [row["update"] for row in rows(tmp_path)]
+
+
+def test_neither_a_folder_nor_a_config_starts_a_tracker(copy, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(runner, "Tracking", lambda *_: pytest.fail("The run was sent."))
+    monkeypatch.setattr(runner, "check_tracker", lambda *_: None)
+    config = copy / "config.toml"
+    config.write_text(config.read_text().replace('track = "none"', 'track = "wandb"'))
+    runs.run(None, ENV, tmp_path / "mine", config=config, quiet=True)
+    runs.resume(copy, env=ENV, steps=984, quiet=True)
+    assert capsys.readouterr().err.count("nothing is sent without --track wandb") == 2
+    assert "wandb" not in (tmp_path / "mine" / "config.toml").read_text()
 
 
 def test_init_from_takes_what_fits_and_starts_the_rest_anew(copy, tmp_path, capsys):

@@ -40,7 +40,9 @@ class RunSettings(Settings):
     init_from: str | None = static(
         None, "A run folder whose weights and observation statistics this run starts from."
     )
-    track: Literal["wandb", "mlflow"] | None = static(None, "Send the metrics there as well.")
+    track: Literal["wandb", "mlflow"] | None = static(
+        None, "Send the metrics there as well. A config file cannot turn this on."
+    )
     eval_max_length: int = static(
         MAX_LENGTH, "Cut an evaluation's episodes after this many steps.", low=1, below=2**31
     )

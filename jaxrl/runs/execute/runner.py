@@ -19,6 +19,7 @@ from jaxrl.runs.config.machine import (
 )
 from jaxrl.runs.config.naming import AgentSource
 from jaxrl.runs.config.plan import Placement, list_runs, make_groups, place
+from jaxrl.runs.config.run_settings import flat_names
 from jaxrl.runs.execute.advice import on_replaced_settings
 from jaxrl.runs.execute.beginning import check_sources
 from jaxrl.runs.execute.group import Group
@@ -65,14 +66,17 @@ def run(
     file = None if config is None else read_config(os.fspath(config))
     flags = {k: os.fspath(x) if isinstance(x, os.PathLike) else x for k, x in settings.items()}
     resolved = with_winner(resolve(agent, env, preset=preset, file=file, flags=flags))
+    if flat_names(type(resolved.prototype))["track"] not in resolved.flagged:
+        _warn_not_tracked(resolved, config)
+        resolved = resolved.updated(track=None)
     if resolved.run.log_every is None:
         resolved = resolved.updated(log_every=-(-resolved.run.steps // _LOG_ROWS))
-    runs = _checked_runs(resolved)
+    runs = _checked_runs(resolved, resolved.run.track)
     with using(tuning_for(resolved)):
         groups = make_groups(resolved, runs)
         resolved = with_choices_recorded(resolved, [group.devices for group in groups])
         resolved = resolved.with_env_defaults(runs[0].env)
-        session = Session(resolved, folder, Display(quiet), callback)
+        session = Session(resolved, folder, Display(quiet), callback, resolved.run.track)
         check_sources(session, groups)
         session.advise(on_replaced_settings(resolved))
         return _execute(session, runs, groups, is_new=True)
@@ -87,6 +91,7 @@ def resume(
     agent: AgentSource | None = None,
     callback: Callback | None = None,
     quiet: bool = False,
+    track: str | None = None,
 ) -> dict[str, Any]:
     """Goes on from the latest checkpoint, and returns the summary.
 
@@ -94,6 +99,7 @@ def resume(
         steps: A new total. Schedules continue as if it had been the total all along.
         devices: Another number of devices.
         env: Needed again if the environment is your own code; `agent` likewise.
+        track: "wandb" or "mlflow". Without it nothing is sent, whatever the folder says.
     """
     paths = Folder(folder)
     config, stored = paths.read_config(agent, env), paths.read_table()
@@ -102,18 +108,24 @@ def resume(
         config = dataclasses.replace(config, agent=stored.get("agent", config.agent))
     if steps is not None:
         config = config.updated(steps=steps)
+    if track is None:
+        _warn_not_tracked(config, paths.config)
+    else:
+        config = config.updated(track=track)
+        track = config.run.track
     numbers = paths.read_groups(config.run_count, warn)
     if devices is None:
         config = with_devices_resumed(config, numbers)
     else:
         config = config.updated(devices=devices, auto_devices=False)
-    runs = _checked_runs(config)
+    runs = _checked_runs(config, track)
     if isinstance(config.env_source, str):
         config = config.with_env_defaults(runs[0].env)
     with using(tuning_for(config)):
         groups = [place(config, [runs[number] for number in each]) for each in numbers or []]
         groups = groups or make_groups(config, runs)
-        return _execute(Session(config, paths, Display(quiet), callback), runs, groups, False)
+        session = Session(config, paths, Display(quiet), callback, track)
+        return _execute(session, runs, groups, is_new=False)
 
 
 def _on_the_same_env(config: Config, stored: Any, given: Any) -> Config:
@@ -125,9 +137,15 @@ def _on_the_same_env(config: Config, stored: Any, given: Any) -> Config:
     return config
 
 
-def _checked_runs(config: Config) -> list[Run]:
-    if config.run.track is not None:
-        check_tracker(config.run.track, config.run_count)
+def _warn_not_tracked(config: Config, file: object) -> None:
+    """A file may be someone else's, so it cannot send a run to the user's account."""
+    if (name := config.run.track) is not None and jax.process_index() == 0:
+        warn(f"{file} names the tracker {name}, but nothing is sent without --track {name}.")
+
+
+def _checked_runs(config: Config, track: str | None) -> list[Run]:
+    if track is not None:
+        check_tracker(track, config.run_count)
     runs = list_runs(config)
     warn_of_missing_devices(config)
     return runs
@@ -150,8 +168,8 @@ def _execute(
                 folder.check_unused()
                 write_whole(folder.config, text)
             session.logs = Logs(folder, config, session.warn)
-            if config.run.track is not None:
-                session.tracking = Tracking(config.run.track, folder, config, runs)
+            if session.track is not None:
+                session.tracking = Tracking(session.track, folder, config, runs)
         stack.callback(session.close)
         summary = Summary(config, runs, folder if writes else None, session.warn)
         for number, placement in enumerate(groups):

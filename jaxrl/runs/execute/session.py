@@ -25,6 +25,7 @@ class Session:
     folder: Folder
     display: Display
     callback: Callback | None
+    track: str | None = None  # the tracker that this call asked for
     logs: Logs | None = None
     tracking: Tracking | None = None
     stop: threading.Event = dataclasses.field(default_factory=threading.Event)

@@ -11,7 +11,7 @@ from jaxrl.runs.store.folder import Folder
 from jaxrl.runs.store.metrics import read_metrics
 from jaxrl.runs.store.summary import read_summary
 
-_FREE = ("format", "steps", "devices", "auto_devices")  # `resume` changes these by itself
+_FREE = ("format", "steps", "devices", "auto_devices", "track")  # `resume` changes these itself
 
 
 def check_suits(
