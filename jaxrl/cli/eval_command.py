@@ -8,7 +8,9 @@ import numpy as np
 
 from jaxrl.cli import DONE, flags
 from jaxrl.cli.report import describe, print_table
+from jaxrl.runs.config.plan import seeded_env
 from jaxrl.runs.config.run_settings import RunSettings
+from jaxrl.runs.config.seeding import seeded
 from jaxrl.runs.output.display import evaluating, warn, warn_if_cut
 from jaxrl.runs.output.video import record
 from jaxrl.runs.store.folder import Folder
@@ -41,7 +43,7 @@ class Eval(flags.Stored):
 
 def main(arguments: Sequence[str]) -> int:
     options = flags.parse(Eval, "eval", arguments)
-    key = jax.random.key(settings_of(RunSettings)["seed"].parse(options.seed))
+    key = jax.random.key(seed := settings_of(RunSettings)["seed"].parse(options.seed))
     changes = {f"env.{name}": x for name, x in flags.env_options(options.env_option).items()}
     rows: list[list[str]] = []
     folder = Folder(options.folder)
@@ -50,11 +52,12 @@ def main(arguments: Sequence[str]) -> int:
         config = config.updated(eval_max_length=options.eval_max_length)
     limit = config.run.eval_max_length
     for run, state in trained_runs(folder, config, options.run, options.best, warn):
-        env = config.make_env(run.overrides | changes) if changes else run.env
+        env = seeded_env(config, run.overrides | changes, config.run.seed) if changes else run.env
         episodes = env.eval_episodes if options.episodes is None else options.episodes
         if options.video and not rows:
-            record(run.agent, state, env, key, options.video, greedy=options.greedy)
-        with evaluating(warn, limit):
+            with seeded(seed, 0):
+                record(run.agent, state, env, key, options.video, greedy=options.greedy)
+        with seeded(seed, 0), evaluating(warn, limit):
             played = evaluate(
                 run.agent, state, env, key, episodes, greedy=options.greedy, max_length=limit
             )

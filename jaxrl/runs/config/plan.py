@@ -9,6 +9,7 @@ import jax
 from jaxrl.errors import BadInput
 from jaxrl.runs.config.layers import Config, Run
 from jaxrl.runs.config.machine import devices_for
+from jaxrl.runs.config.seeding import seeded
 from jaxrl.training.checks import check
 from jaxrl.training.collectors import collector_for
 from jaxrl.training.evaluation import check_playable
@@ -43,11 +44,17 @@ def list_runs(config: Config) -> list[Run]:
         overrides = dict(zip(config.sweep, values, strict=True))
         options = json.dumps(config.env_arguments(overrides), default=repr)
         if options not in envs:
-            envs[options] = config.make_env(overrides)
+            envs[options] = seeded_env(config, overrides, settings.seed)
         agent = config.make_agent(overrides)
         for seed in range(settings.seed, settings.seed + settings.seeds):
             runs.append(Run(len(runs), seed, overrides, agent, envs[options]))
     return runs
+
+
+def seeded_env(config: Config, overrides: dict[str, Any], seed: int) -> Env:
+    """A factory that draws its task at random makes the same one whenever the run is opened."""
+    with seeded(seed):
+        return config.make_env(overrides)
 
 
 def stage_programs(runs: list[Run], steps: int, devices: int | None) -> list[tuple[Stage, Program]]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxrl.errors import BadInput
 from jaxrl.runs.config.plan import Placement, stage_programs
+from jaxrl.runs.config.seeding import seeded
 from jaxrl.runs.execute import advice
 from jaxrl.runs.execute.beginning import beginning, clear_after
 from jaxrl.runs.execute.resident import Resident
@@ -60,7 +61,8 @@ class Group:
             if index > progress.stage:
                 self._enter(index)
             if index == progress.stage:
-                reached_end = self._train_stage(stage, program)
+                with seeded(self.runs[0].seed, progress.update, jax.process_index()):
+                    reached_end = self._train_stage(stage, program)
                 program.close()
                 if not reached_end or not progress.healthy.any():
                     return reached_end
@@ -78,7 +80,9 @@ class Group:
         """Each run's means over fresh episodes, by default from its latest saved state."""
         program = self.stages[self.progress.stage][1]
         limit = self.settings.eval_max_length
-        with evaluating(self.session.display.say, limit):
+        # With generators of its own, an evaluation takes no draws away from training.
+        own_draws = seeded(self.runs[0].seed, self.progress.update)
+        with own_draws, evaluating(self.session.display.say, limit):
             scores = program.evaluate(state or self.progress.latest, self.episodes, greedy, limit)
         warn_if_cut(scores["length"][self.progress.healthy], limit)
         return {name: values.mean(1) for name, values in scores.items()}

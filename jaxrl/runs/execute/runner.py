@@ -20,6 +20,7 @@ from jaxrl.runs.config.machine import (
 from jaxrl.runs.config.naming import AgentSource
 from jaxrl.runs.config.plan import Placement, list_runs, make_groups, place
 from jaxrl.runs.config.run_settings import flat_names
+from jaxrl.runs.config.seeding import seeded
 from jaxrl.runs.execute.advice import on_replaced_settings
 from jaxrl.runs.execute.beginning import check_sources
 from jaxrl.runs.execute.group import Group
@@ -72,7 +73,7 @@ def run(
     if resolved.run.log_every is None:
         resolved = resolved.updated(log_every=-(-resolved.run.steps // _LOG_ROWS))
     runs = _checked_runs(resolved, resolved.run.track)
-    with using(tuning_for(resolved)):
+    with seeded(resolved.run.seed), using(tuning_for(resolved)):
         groups = make_groups(resolved, runs)
         resolved = with_choices_recorded(resolved, [group.devices for group in groups])
         resolved = resolved.with_env_defaults(runs[0].env)
@@ -121,7 +122,7 @@ def resume(
     runs = _checked_runs(config, track)
     if isinstance(config.env_source, str):
         config = config.with_env_defaults(runs[0].env)
-    with using(tuning_for(config)):
+    with seeded(config.run.seed), using(tuning_for(config)):
         groups = [place(config, [runs[number] for number in each]) for each in numbers or []]
         groups = groups or make_groups(config, runs)
         session = Session(config, paths, Display(quiet), callback, track)

@@ -13,7 +13,7 @@ from jaxrl.envs.wrapping import Wrapping
 from jaxrl.errors import BadInput
 from jaxrl.runs.config.layers import Config, Run, resolve
 from jaxrl.runs.config.naming import AgentSource
-from jaxrl.runs.config.plan import list_runs, make_groups, stage_programs
+from jaxrl.runs.config.plan import list_runs, make_groups, seeded_env, stage_programs
 from jaxrl.runs.store.checkpoints import Checkpoints
 from jaxrl.runs.store.edits import check_not_deleted, check_suits
 from jaxrl.runs.store.folder import Folder
@@ -63,7 +63,8 @@ def load_env(folder: str | os.PathLike[str], *, run: int = 0, env: Any = None) -
     file = {name: value for name, value in table.items() if name in own} | {"sweep": swept}
     file |= {name: table[f"run_{name}"] for name in own if f"run_{name}" in table}
     config = resolve(Agent, env, file=file, tuned=False)
-    return config.make_env({name: value for name, [value] in config.sweep.items()})
+    overrides = {name: value for name, [value] in config.sweep.items()}
+    return seeded_env(config, overrides, planned[0][0])
 
 
 def trained_runs(
