@@ -32,6 +32,7 @@ from jaxrl.runs.output.tracking import Tracking, check_tracker
 from jaxrl.runs.store.edits import check_not_deleted
 from jaxrl.runs.store.folder import Folder, write_whole
 from jaxrl.runs.store.logs import Logs
+from jaxrl.runs.store.network_settings import with_network_settings
 from jaxrl.runs.store.summary import Summary
 from jaxrl.tuning.choice import using
 
@@ -66,7 +67,8 @@ def run(
     folder.check_unused()
     file = None if config is None else read_config(os.fspath(config))
     flags = {k: os.fspath(x) if isinstance(x, os.PathLike) else x for k, x in settings.items()}
-    resolved = with_winner(resolve(agent, env, preset=preset, file=file, flags=flags))
+    resolved = resolve(agent, env, preset=preset, file=file, flags=flags)
+    resolved = with_winner(with_network_settings(resolved))
     if flat_names(type(resolved.prototype))["track"] not in resolved.flagged:
         _warn_not_tracked(resolved, config)
         resolved = resolved.updated(track=None)

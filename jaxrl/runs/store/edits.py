@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxrl.errors import BadInput
 from jaxrl.runs.config.layers import Config, migrated
+from jaxrl.runs.store import format_2
 from jaxrl.runs.store.checkpoints import CONFIG, Checkpoints, Saved
 from jaxrl.runs.store.folder import Folder
 from jaxrl.runs.store.metrics import read_metrics
@@ -30,8 +31,8 @@ def check_suits(
         )
     if not saved.config:
         return
-    then = _flat(migrated(tomllib.loads(saved.config), saved.path / CONFIG))
-    now = _flat(folder.read_table())
+    table = migrated(tomllib.loads(saved.config), saved.path / CONFIG)
+    then, now = (flat_settings(x, type(config.prototype)) for x in (table, folder.read_table()))
     if lost := [name for name in then if name in config.values and name not in now]:
         raise BadInput(
             f"{folder.config} has lost the setting {lost[0]}. Put its line back from "
@@ -48,8 +49,9 @@ def check_suits(
             warn(f"{place}: {name} is {new}, but was {old} at the checkpoint. Taking the new one.")
 
 
-def _flat(table: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+def flat_settings(table: Mapping[str, Any], agent: type) -> dict[str, Any]:
+    """What a table from `read_config` says of a run with this class of agent."""
+    flat = format_2.former_settings(agent) if "format" in table else {}
     for name, value in table.items():
         if not isinstance(value, dict):
             flat[name] = value

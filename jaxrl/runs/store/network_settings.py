@@ -1,0 +1,70 @@
+"""The settings that decide what a network computes, which go wherever its weights go."""
+
+from typing import Any
+
+import jax
+
+from jaxrl.agents import AGENTS
+from jaxrl.errors import BadInput
+from jaxrl.learning.learner import Learner
+from jaxrl.runs.config.layers import Config, known_settings
+from jaxrl.runs.config.naming import lineage
+from jaxrl.runs.store.edits import flat_settings
+from jaxrl.runs.store.folder import Folder
+from jaxrl.runs.store.results import planned_runs
+from jaxrl.settings import settings_of
+from jaxrl.training.collectors import collector_for
+
+# With another value of one of these, the same weights would fit but compute something else.
+_OF_THE_MODEL = ("model_history", "model_pools_events", "model_counts_sprites")
+_OF_THE_NETWORK = (
+    *("normalize_observations", "normalize_observations_clip", "curiosity_activation"),
+    *("activation", "squash", "scale_observations", "scale_actions", "layer_norm"),
+    *("communicate", "gate", "comm_passes", "share_weights", "comm_mode", "comm_mask_zero"),
+    *("action_scale", "reset_slots"),
+    *("horizon", "dilation", "absolute_goals", "normalize_percept"),
+    *("depth", "full_rollout", "copy_model", "encode_backward", "event_scale", *_OF_THE_MODEL),
+    *("gate_vision", "reader"),
+)
+
+
+def with_network_settings(config: Config) -> Config:
+    """Takes them from the folder of `init_from` or `reuse`. Refuses one that the user set apart."""
+    if (path := config.run.init_from or config.run.reuse) is None:
+        return config
+    folder, kind = Folder(path), type(config.prototype)
+    table = folder.read_table()
+    stored = flat_settings(table, kind) | planned_runs(folder, table)[0][1]
+    known = {name: x for group in known_settings(kind).values() for name, x in group.items()}
+    users = settings_of(kind).keys() - settings_of(AGENTS.get(lineage(kind)[0] or "", Learner))
+    ours = set(_OF_THE_NETWORK if config.run.init_from else _OF_THE_MODEL) - users
+    for name in filter(stored.__contains__, known):
+        if name not in ours and not (name in users and config.run.init_from):
+            continue
+        then = known[name].parse(stored[name])
+        for now in config.sweep.get(name, [config.values[name]]):
+            if now == then or (name in users and not _changes_function(config, name, then, now)):
+                continue
+            if name in config.given:
+                raise BadInput(
+                    f"{name} is {now}, but the weights in {path} were trained with {then}, and "
+                    f"would compute something else. Set it to {then}."
+                )
+            config = config.with_values({name: then})
+    return config
+
+
+def _changes_function(config: Config, name: str, *values: Any) -> bool:
+    """Whether a setting of the user's own agent changes its greedy action, but no shape."""
+    env, key = collector_for(config.make_env({})).likeness(), jax.random.key(0)
+    row = jax.eval_shape(env.reset, key, 0.0)[1]
+
+    def lowered(value: Any) -> tuple[Any, str]:
+        agent, spec = config.make_agent({name: value}), env.spec
+        state = jax.eval_shape(lambda: agent.init(spec, key).replace(per_env=None))
+        memory = jax.eval_shape(lambda: agent.initial_memory(spec))
+        act = jax.jit(lambda *inputs: agent.act(*inputs, agent.noise(spec, key), True)[:2])
+        return jax.tree.leaves(state), act.lower(state, memory, row).as_text()
+
+    (shapes, program), (other_shapes, other_program) = map(lowered, values)
+    return shapes == other_shapes and program != other_program
