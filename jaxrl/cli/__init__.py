@@ -49,8 +49,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"error: {error.strerror or error}{where}. What was saved is intact.", FAILED)
     except KeyboardInterrupt:
         return _fail("Interrupted.", INTERRUPTED)
-    except Exception:
+    except Exception as error:
+        if _is_out_of_memory(error):
+            return _fail(
+                "error: The memory ran out. What was saved is intact. Lower replay_size, num_envs "
+                f"or --wave-size, or give the process more memory. {str(error)[:200]}",
+                FAILED,
+            )
         return _fail(traceback.format_exc(), FAILED)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """JAX has one class for all errors of a running program, so only the text tells."""
+    words = "RESOURCE_EXHAUSTED", "Out of memory"
+    is_jaxs = type(error).__name__ == "JaxRuntimeError"
+    return isinstance(error, MemoryError) or (is_jaxs and any(x in str(error) for x in words))
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxrl import spaces
 from jaxrl.errors import BadInput
-from jaxrl.types import PyTree, Spec, TimeStep, Trajectory
+from jaxrl.types import PyTree, Spec, TimeStep, TrainState, Trajectory
 
 __all__ = ["Replay"]
 
@@ -148,6 +148,36 @@ class Replay(struct.PyTreeNode):
             lambda ring: ring[envs, slots[:-1]], (self.action, self.extras)
         )
         return Trajectory(steps, action, extras, None, None, jnp.zeros_like(last[1:]), {})
+
+
+def replays_in(state: TrainState) -> list[Replay]:
+    return list(filter(is_replay, jax.tree.leaves(state.agent.per_env, is_replay)))
+
+
+def without_replays(state: TrainState) -> TrainState:
+    """The state with None in place of each replay."""
+    per_env = state.agent.per_env
+    return state.with_per_env(
+        jax.tree.map(lambda x: None if is_replay(x) else x, per_env, is_leaf=is_replay)
+    )
+
+
+def with_replays(state: TrainState, later: TrainState) -> TrainState:
+    """One run's state `without_replays`, with those of a later state. Both are on the host."""
+
+    def filled(whole: PyTree, own: PyTree) -> PyTree:
+        if own is not None or state.updates == later.updates:
+            return whole if own is None else own
+        last = whole.steps.last.copy()
+        last[:, whole.head[0] - 1] = True  # the next row will not be the newest one's successor
+        return whole.replace(steps=whole.steps.replace(last=last))
+
+    both = later.agent.per_env, state.agent.per_env
+    return state.with_per_env(jax.tree.map(filled, *both, is_leaf=is_replay))
+
+
+def is_replay(node: PyTree) -> bool:
+    return isinstance(node, Replay)
 
 
 def per_env_draws(

@@ -12,6 +12,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jaxrl import spaces
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import check_divides
+from jaxrl.learning.replay import replays_in
 from jaxrl.settings import check_settings
 from jaxrl.training.collectors import collector_for
 from jaxrl.training.loop import advance, collect
@@ -87,19 +88,25 @@ def _depends_on_argument(function: Callable[[Array], Any]) -> bool:
     return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][-1]
 
 
-def check_fits(needed: int, agent: Agent, env: Env) -> None:
-    """Raises `BadInput` if one device lacks this many bytes."""
-    if needed > (available := device_memory()):
-        length, count = agent.batch_shape(env.spec)
-        raise BadInput(
-            f"A batch of {count} environments x {length} steps needs about {needed / 2**30:,.1f} "
-            f"GiB of memory, but there are {available / 2**30:.1f}. "
-            "Lower num_envs or rollout_length, or use smaller networks."
-        )
+def check_fits(needed: int, agent: Agent, env: Env, state: TrainState | None = None) -> None:
+    """Raises `BadInput` if one device lacks this many bytes. `state` tells what they are for."""
+    if needed <= (available := device_memory()):
+        return
+    length, count = agent.batch_shape(env.spec)
+    cause = f"A batch of {count} environments x {length} steps"
+    fix = "Lower num_envs or rollout_length, or use smaller networks."
+    if state is not None and (replay := size_in_bytes(replays_in(state))) > needed / 5:
+        cause, fix = f"Training with a replay of {replay / 2**30:,.1f} GiB", "Lower replay_size."
+    raise BadInput(
+        f"{cause} needs about {needed / 2**30:,.1f} GiB of memory, but there are "
+        f"{available / 2**30:.1f}. {fix}"
+    )
 
 
 def footprint(agent: Agent, env: Env, state: TrainState, axis_name: str | None = None) -> int:
     """Estimates the bytes of one update from shapes alone: its arguments, results and the rest."""
     traced = advance.trace(agent, env, state, jax.ShapeDtypeStruct((), jnp.float32), axis_name)
     results = len(jax.tree.leaves(traced.out_info[:2]))
-    return size_in_bytes(state) + _peak_bytes(traced.jaxpr.jaxpr, results)
+    # Those hold a replay twice. Half as much again goes to the compiler's copies of its flags.
+    margin = size_in_bytes(replays_in(state)) // 2
+    return size_in_bytes(state) + _peak_bytes(traced.jaxpr.jaxpr, results) + margin

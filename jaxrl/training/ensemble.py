@@ -69,7 +69,7 @@ class Ensemble:
         agent, env = select((self.agents, self.envs), 0)
         needed = self._on_one_device(footprint, self.collector.likeness())
         parts = self.sharding.parts_of_a_run
-        check_fits(needed * parts // separate_memories(parts), agent, env)
+        check_fits(needed * parts // separate_memories(parts), agent, env, self.template)
         return needed
 
     def init(self, index: int = 0, stage: Stage | None = None, previous: Any = None) -> TrainState:
@@ -81,7 +81,7 @@ class Ensemble:
 
         with self._timed():
             program = jax.jit(over_runs(one, self.runs), compiler_options=hasty_options())
-            return jax.device_get(program(self.agents, self.envs, self.keys, previous))
+            return _fetched(program(self.agents, self.envs, self.keys, previous))
 
     def evaluator(
         self, state: TrainState, episodes: int, greedy: bool, limit: int = MAX_LENGTH
@@ -103,7 +103,7 @@ class Ensemble:
         self, state: TrainState, episodes: int, greedy: bool, limit: int = MAX_LENGTH
     ) -> dict[str, np.ndarray]:
         """[runs, episodes] figures of fresh episodes, which depend only on seed and state."""
-        return jax.device_get(self.evaluator(state, episodes, greedy, limit)())
+        return _fetched(self.evaluator(state, episodes, greedy, limit)())
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
@@ -128,3 +128,8 @@ class Ensemble:
 
         jax.eval_shape(sharding.mapped(on_device), sharding.repeated(np.zeros(1)))
         return found[0]
+
+
+def _fetched(results: Any) -> Any:
+    """Waiting raises if an array could not be allocated, where fetching it at once would hang."""
+    return jax.device_get(jax.block_until_ready(results))

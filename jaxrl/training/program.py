@@ -17,7 +17,7 @@ from jaxrl.training.stacking import over_runs, select
 from jaxrl.training.trainer import stage_key
 from jaxrl.tuning.choice import using
 from jaxrl.tuning.compiler import compiler_options
-from jaxrl.tuning.memory import device_memory, separate_memories, size_in_bytes
+from jaxrl.tuning.memory import device_memory, size_in_bytes
 from jaxrl.types import Agent, Counter, Env, TrainState, Trajectory
 
 Span = tuple[int, int, int]  # from one iteration up to another, of a total
@@ -33,9 +33,12 @@ class Program(Ensemble):
 
     @functools.cached_property
     def donates(self) -> bool:
-        """Whether a chunk overwrites its state, for want of room to keep earlier ones."""
-        room = device_memory() * separate_memories(self.devices)
-        return size_in_bytes(self.template) * self.runs > _ROOMY * room
+        """Whether a chunk overwrites its state, for want of room to keep earlier ones.
+
+        Those are then kept on the host, which on a CPU would save nothing.
+        """
+        size, room = size_in_bytes(self.template) * self.runs, device_memory() * self.devices
+        return size > _ROOMY * room and jax.default_backend() != "cpu"
 
     def metric_names(self, state: TrainState) -> list[str]:
         def names(agent: Agent, env: Env, one: TrainState, axis_name: str | None) -> list[str]:
@@ -48,7 +51,7 @@ class Program(Ensemble):
     def place(self, state: TrainState) -> TrainState:
         """Lays a state out over this process's devices."""
         self._open(state)
-        return self.collector.live(self.sharding.scatter(state), self.sharding.leading_axes)
+        return self.collector.live(self.sharding.put(state), self.sharding.leading_axes)
 
     def fetch(self, placed: TrainState) -> TrainState:
         """The reverse of `place`."""
@@ -99,7 +102,7 @@ class Program(Ensemble):
                 # Compiled ahead of time, a pmap would ask for the arrays of all processes. So it
                 # is compiled by a call that runs no iteration.
                 program, arguments = self.chunk(), self.arguments(totals, (0, 0, 1))
-                jax.block_until_ready(program(jax.tree.map(np.array, placed), *arguments))
+                jax.block_until_ready(program(self.held(placed), *arguments))
                 self.compiled = program
             elif self._compiling:
                 self.compiled = self._compiling.result()
@@ -115,12 +118,18 @@ class Program(Ensemble):
 
     def last_good(
         self, before: TrainState, after: TrainState, totals: Totals, span: Span
-    ) -> TrainState:
-        """The placed state at a fault, which came at the end of `span`.
+    ) -> tuple[TrainState, Totals]:
+        """What `run` gives up to a fault, which came at the end of `span`.
 
         `before` and `totals` are what the chunk started from, and `after` is its result.
         """
-        return self.collector.last_good(before, after, lambda: self.run(before, totals, span)[0])
+
+        def replay() -> TrainState:
+            nonlocal totals
+            placed, totals = self.run(before, totals, span)
+            return placed
+
+        return self.collector.last_good(before, after, replay), totals
 
     def window(self, run: int, state: TrainState, progress: float) -> Trajectory:
         """The batch that one run collects from `state`, its last good one."""

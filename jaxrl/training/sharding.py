@@ -4,6 +4,7 @@ On the host every array is NumPy with a leading axis over runs, whatever the dev
 form in which states are saved, so a checkpoint does not depend on how many devices wrote it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrl.types import PyTree, TrainState
 
@@ -27,6 +29,7 @@ class Sharding:
         self.axis_name = _AXIS if self.splits_envs else None
         self.local_devices = self.devices // jax.process_count()
         self.leading_axes = 1 + (self.devices > 1)  # that `scatter` puts before one run's arrays
+        self._where = functools.cache(functools.partial(self.mapped, _where))
 
     def mapped(self, function: Callable[..., Any], donated: tuple[int, ...] = ()) -> Any:
         """`function` of one device's share, for arguments from `scatter`."""
@@ -44,41 +47,51 @@ class Sharding:
         """[runs, ...] -> [local devices, runs on each, ...]; with one device, as it is."""
         if self.devices == 1:
             return jax.tree.map(np.array, tree)
-        count, local = self.devices, self.local_devices
+        return jax.tree.map(lambda *x: np.stack(self._shares(*x)), tree, _per_env(tree))
 
-        def scatter(x: np.ndarray, is_per_env: bool) -> np.ndarray:
-            if not self.splits_envs:
-                # Devices need equal shares, so the first runs are repeated to fill the last one.
-                x = x[np.resize(np.arange(self.runs), (count, self.runs_on_a_device))]
-            else:
-                x = np.stack(np.split(x, count, axis=1) if is_per_env else [x] * count)
-            return x[jax.process_index() * local :][:local]
+    def put(self, tree: PyTree) -> PyTree:
+        """`scatter`, straight onto the devices, so that a replay is copied only once."""
+        if self.devices == 1:
+            return jax.block_until_ready(jax.device_put(tree))
+        devices = jax.local_devices()[: self.local_devices]
+        sharding = NamedSharding(Mesh(devices, (_AXIS,)), PartitionSpec(_AXIS))
 
-        return jax.tree.map(scatter, tree, _per_env(tree))
+        def put(x: np.ndarray, is_per_env: bool) -> jax.Array:
+            shares = jax.device_put([each[None] for each in self._shares(x, is_per_env)], devices)
+            shape = len(devices), *shares[0].shape[1:]
+            return jax.make_array_from_single_device_arrays(shape, sharding, shares)
+
+        return jax.block_until_ready(jax.tree.map(put, tree, _per_env(tree)))
 
     def gather(self, tree: PyTree) -> PyTree:
         """The reverse of `scatter`. All processes must call it."""
-        if jax.process_count() > 1:
-            tree = multihost_utils.process_allgather(tree, tiled=True)
 
-        def gather(array: Any, is_per_env: bool) -> np.ndarray:
-            x = np.array(array)  # a copy, because a view would keep the buffer from being donated
+        # Each result is a copy, because a view would keep the buffer from being freed or donated.
+        def gather(x: Any, is_per_env: bool) -> np.ndarray:
             if self.devices == 1:
-                return x
+                return np.array(x)
+            if jax.process_count() > 1:
+                x = multihost_utils.process_allgather(x, tiled=True)
+            elif isinstance(x, jax.Array):
+                shards = sorted(x.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+                x = [np.asarray(shard.data)[0] for shard in shards]
             if not self.splits_envs:
                 return np.concatenate(x)[: self.runs]
-            return np.concatenate(x, axis=1) if is_per_env else x[0]
+            return np.concatenate(x, axis=1) if is_per_env else np.array(x[0])
 
-        return jax.tree.map(gather, tree, _per_env(tree))
+        return jax.tree.map(gather, jax.block_until_ready(tree), _per_env(tree))
 
     def first_share(self, tree: PyTree) -> PyTree:
         """What this process's first device holds of its first run."""
         first = (0,) * self.leading_axes
         return jax.tree.map(lambda x: np.asarray(x.addressable_data(0))[first], tree)
 
-    def where(self, chosen: np.ndarray, these: PyTree, others: PyTree) -> PyTree:
-        """Takes the `chosen` runs from one scattered tree, and the rest from another."""
-        return _where(self.scatter(chosen), these, others)
+    def where(
+        self, chosen: np.ndarray, these: PyTree, others: PyTree, in_place: bool = False
+    ) -> PyTree:
+        """The `chosen` runs of one scattered tree, which `in_place` uses up, and the others'."""
+        where = self._where((1,) if in_place else ())
+        return jax.block_until_ready(where(self.scatter(chosen), these, others))
 
     def blank_share(self, state: TrainState) -> TrainState:
         """Zeros in the shape of one device's share of one run's state."""
@@ -89,10 +102,24 @@ class Sharding:
 
         return jax.tree.map(share, state, _per_env(state))
 
+    def _shares(self, x: np.ndarray, is_per_env: bool) -> list[np.ndarray]:
+        """What each of this process's devices gets of an array; a view wherever that can be."""
+        first, each = jax.process_index() * self.local_devices, self.runs_on_a_device
+        own = range(first, first + self.local_devices)
+        if self.splits_envs:
+            shares = np.split(x, self.devices, axis=1) if is_per_env else [x] * self.devices
+            return [shares[device] for device in own]
+        # Devices need equal shares, so the first runs are repeated to fill the last ones.
+        return [
+            x[start : start + each]
+            if start + each <= self.runs
+            else x[np.arange(start, start + each) % self.runs]
+            for start in (device * each for device in own)
+        ]
 
-@jax.jit
+
 def _where(chosen: jax.Array, these: PyTree, others: PyTree) -> PyTree:
-    return jax.tree.map(lambda x, y: jnp.where(chosen.T, x.T, y.T).T, these, others)
+    return jax.tree.map(lambda x, y: jax.vmap(jnp.where)(chosen, x, y), these, others)
 
 
 def _flags(tree: PyTree, value: bool) -> PyTree:

@@ -41,8 +41,9 @@ def init(agent: Agent, env: Env, key: Array) -> TrainState:
     check(agent, env)
     collector = collector_for(env)
     like = collector.likeness()
-    check_fits(footprint(agent, like, initial_state.eval_shape(agent, like, key)), agent, env)
-    return collector.resumed(agent, initial_state(agent, env, key), key)
+    shapes = initial_state.eval_shape(agent, like, key)
+    check_fits(footprint(agent, like, shapes), agent, env, shapes)
+    return collector.resumed(agent, jax.block_until_ready(initial_state(agent, env, key)), key)
 
 
 def iterate(

@@ -1,6 +1,7 @@
 """How much memory there is, and how much a program will need, estimated without compiling it."""
 
 import dataclasses
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,20 @@ def size_in_bytes(tree: Any) -> int:
 
 
 def device_memory() -> int:
-    """The bytes that one device offers; for a CPU, the machine's or its container's."""
+    """The bytes that one device offers; for a CPU, the least that any limit leaves."""
     stats = jax.local_devices()[0].memory_stats() or {}
     container = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else "max"
-    machine = psutil.virtual_memory().total
-    return stats.get("bytes_limit", machine if container == "max" else min(machine, int(container)))
+    limits = [psutil.virtual_memory().total, *([] if container == "max" else [int(container)])]
+    if hasattr(psutil, "RLIMIT_AS"):  # `ulimit -v`
+        limit = psutil.Process().rlimit(psutil.RLIMIT_AS)[0]
+        limits += [] if limit == psutil.RLIM_INFINITY else [_addresses_left(limit)]
+    return stats.get("bytes_limit", min(limits))
+
+
+@functools.cache
+def _addresses_left(limit: int) -> int:
+    """Measured once, so that a run's own arrays do not count against it twice."""
+    return max(limit - psutil.Process().memory_info().vms, 0)
 
 
 def separate_memories(devices: int) -> int:

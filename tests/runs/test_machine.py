@@ -16,7 +16,6 @@ from jaxrl.runs.config.layers import resolve
 from jaxrl.runs.config.plan import list_runs
 from jaxrl.runs.execute import contest
 from jaxrl.runs.store.folder import Folder
-from jaxrl.training import program
 from jaxrl.training.program import Program
 from jaxrl.tuning import choice, devices
 from tests import tiny
@@ -130,7 +129,7 @@ def test_the_state_leaves_the_device_only_for_checkpoints_or_for_lack_of_room(
     settings = {"seeds": 3, "devices": 1, "log_every": 24}
     train(tmp_path / "roomy", **settings)
     assert len(fetched) == 2  # the latest and the best, after ten chunks
-    monkeypatch.setattr(program, "_ROOMY", 0)
+    monkeypatch.setattr(Program, "donates", True)
     train(tmp_path / "crowded", **settings)
     assert outcome(tmp_path / "crowded") == outcome(tmp_path / "roomy")
     rows = tiny.rows(tmp_path / "roomy")

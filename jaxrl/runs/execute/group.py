@@ -1,5 +1,6 @@
 """Trains one group chunk by chunk, and does the host's work between chunks."""
 
+import functools
 import io
 import math
 import time
@@ -22,7 +23,6 @@ from jaxrl.runs.store.folder import write_whole
 from jaxrl.runs.store.metrics import PLACE
 from jaxrl.runs.store.progress import Progress
 from jaxrl.runs.store.schema import by_path
-from jaxrl.training.chunk import Totals
 from jaxrl.training.loop import FAULTS
 from jaxrl.training.program import Program, Span
 from jaxrl.training.stacking import select
@@ -153,25 +153,23 @@ class Group:
 
     def _run_chunk(self, resident: Resident, names: list[str], span: Span) -> None:
         progress = self.progress
-        before = progress.device_totals(names)
+        on_fault = functools.partial(self._report_fault, resident, span[2])
         try:
-            totals = resident.run(before, span)
+            totals = resident.run(progress.healthy, progress.device_totals(names), span, on_fault)
         except Exception:  # such as a simulator's; other processes would not join in a save
-            if jax.process_count() == 1:
-                resident.placed = resident.before
+            if jax.process_count() == 1 and resident.is_between_chunks:
                 self._save(resident)
             raise
-        for run, good, done in resident.rewind(before, totals, span):
-            self._report_fault(resident.program, run, select(good, run), totals, done)
         progress.keep_totals(names, totals)
         progress.update += span[1] - span[0]
         progress.iteration = span[1]
 
     def _report_fault(
-        self, program: Program, run: int, good: TrainState, totals: Totals, done: float
+        self, resident: Resident, total: int, run: int, fault: int, iteration: int
     ) -> None:
-        quantity, update = FAULTS[totals.fault[run]], int(totals.fault_update[run]) + 1
+        quantity, update = FAULTS[fault], int(resident.updates[run]) + 1
         self.progress.faults[run] = {"quantity": quantity, "update": update}
+        good = select(resident.playable(), run)  # all processes take part in fetching it
         if self.session.logs is None:
             return
         number, seed = self.runs[run].number, self.runs[run].seed
@@ -180,7 +178,7 @@ class Group:
             f"Run {number} (seed {seed}) diverged: non-finite {quantity} at update {update}. "
             f"Its checkpoint keeps the last good state, and the batch is in {path}."
         )
-        batch = by_path(program.window(run, good, done))
+        batch = by_path(resident.program.window(run, good, iteration / total))
         np.savez_compressed(data, **{".".join(name): x for name, x in batch.items()})
         write_whole(path, data.getvalue())
 

@@ -1,10 +1,11 @@
-"""A group's state while it trains. It stays on the devices until a checkpoint or a fault."""
+"""A group's state while it trains. It stays on the devices until a checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from jaxrl.learning.replay import without_replays
 from jaxrl.runs.store.progress import Progress, where
 from jaxrl.training.chunk import Totals
 from jaxrl.training.program import Program, Span
@@ -12,65 +13,87 @@ from jaxrl.types import TrainState
 
 
 class Resident:
-    """The latest and the best state of each run, of which `progress` has only the last copy."""
+    """The latest and the best state of each run, of which `progress` has only the last copy.
+
+    A replay is never held more than twice: before and after a chunk, or here and in `progress`.
+    """
 
     def __init__(self, program: Program, progress: Progress) -> None:
         self.program, self.progress = program, progress
+        progress.best = without_replays(progress.best)
         self.placed = program.place(progress.latest)
-        self.before: Any = None  # from a chunk's start until `rewind` is through with it
         self.best: Any = None  # only while some run has `improved`
         self.improved = np.zeros(program.runs, bool)  # the runs whose best is newer here
-        self.env_steps = np.array(progress.env_steps)
+        self.env_steps, self.updates = np.array(progress.env_steps), progress.latest.updates
+        self.is_between_chunks = True  # or else an error has left `placed` amid one
 
-    def run(self, totals: Totals, span: Span) -> Totals:
-        self.before = self.program.held(self.placed)
-        self.placed, totals = self.program.run(self.placed, totals, span)
-        counted = self.program.env_steps(self.placed)
-        self.env_steps = np.where(self.progress.healthy, counted, self.env_steps)
-        return totals
+    def run(
+        self,
+        active: np.ndarray,
+        totals: Totals,
+        span: Span,
+        on_fault: Callable[[int, int, int], None],
+    ) -> Totals:
+        """Trains the `active` runs over a span. The others keep their states.
 
-    def rewind(
-        self, before: Totals, after: Totals, span: Span
-    ) -> Iterator[tuple[int, TrainState, float]]:
-        """Leaves each run that has just diverged at its last good state in `progress`.
-
-        Yields those runs, with the states of all and the share of the stage that was done.
+        So does a run from the update at which it diverges. `on_fault` then gets its index, the
+        fault, and the iteration.
         """
-        program, progress = self.program, self.progress
-        failing = progress.healthy & (after.fault > 0)
-        for update in np.unique(after.fault_update[failing]).tolist():
-            failed = failing & (after.fault_update == update)
-            iteration = span[0] + update - progress.update
-            good = program.last_good(
-                self.before, self.placed, before, (span[0], iteration, span[2])
-            )
-            progress.latest = where(failed, program.fetch(good), progress.latest)
-            self.env_steps = np.where(failed, progress.env_steps, self.env_steps)
-            for run in np.flatnonzero(failed).tolist():
-                yield run, progress.latest, iteration / span[2]
-        self.before = None
+        self.progress.latest = without_replays(self.progress.latest)
+        while active.any():
+            totals, reached, faults = self._run_to_a_fault(active, totals, span)
+            if not faults.any():
+                break
+            self.is_between_chunks = False
+            for run in np.flatnonzero(faults).tolist():
+                on_fault(run, faults[run], reached)
+            active, span = active & (faults == 0), (reached, *span[1:])
+        self.is_between_chunks = True
+        return totals
 
     def playable(self) -> TrainState:
         """A copy of all that evaluation reads, which leaves out the replay."""
-        placed, saved = (state.with_per_env(None) for state in (self.placed, self.progress.latest))
-        return where(self.progress.healthy, self.program.fetch(placed), saved)
+        return self.program.fetch(self.placed.with_per_env(None))
 
     def keep_as_best(self, better: np.ndarray) -> None:
         if better.any():
-            keeps_others = (self.improved & ~better).any()
-            best = (
-                self.program.sharding.where(better, self.placed, self.best)
-                if keeps_others
-                else self.placed
-            )
+            best = without_replays(self.placed)
+            if (self.improved & ~better).any():
+                best = self.program.sharding.where(better, best, self.best)
             self.best, self.improved = self.program.held(best), self.improved | better
 
     def copy_to_host(self) -> None:
         """Brings `progress` up to date."""
         progress, fetch = self.progress, self.program.fetch
-        progress.latest = where(progress.healthy, fetch(self.placed), progress.latest)
+        progress.latest = fetch(self.placed)
         if self.improved.any():
             progress.best = where(self.improved, fetch(self.best), progress.best)
             self.best, self.improved = None, np.zeros_like(self.improved)
         unscored = np.array([score is None for score in progress.best_scores])
-        progress.best = where(unscored, progress.latest, progress.best)
+        progress.best = where(unscored, without_replays(progress.latest), progress.best)
+
+    def _run_to_a_fault(
+        self, active: np.ndarray, totals: Totals, span: Span
+    ) -> tuple[Totals, int, np.ndarray]:
+        """Returns the totals, the iteration that was reached, and each run's fault in the next."""
+        program, (start, end, total) = self.program, span
+        totals = totals._replace(fault=np.zeros_like(totals.fault))
+        before = program.held(self.placed)
+        try:
+            self.placed, after = program.run(self.placed, totals, span)
+            faults = np.where(active, after.fault, 0)
+            if faults.any():
+                iterations = start + after.fault_update - self.updates
+                end = int(iterations[faults > 0].min())
+                faults = np.where(iterations == end, faults, 0)
+                self.placed = self.placed.with_per_env(None)  # to make room for the second pass
+                good = start, end, total
+                self.placed, after = program.last_good(before, self.placed, totals, good)
+            if not active.all():
+                self.placed = program.sharding.where(active, self.placed, before, in_place=True)
+        except Exception:
+            self.placed = before
+            raise
+        self.env_steps = program.env_steps(self.placed)
+        self.updates = self.updates + active * (end - start)
+        return after, end, faults

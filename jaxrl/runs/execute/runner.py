@@ -183,6 +183,7 @@ def _execute(
             if writes and number == 0:
                 folder.write_plan(text, numbers, session.warn)
             goes_on = _train(session, group, summary)
+            del group  # its replays must go before the next group's are made
             if not goes_on or largest(session.raised is not None)[0]:
                 break
         if writes and (goes_on or isinstance(session.raised, Stop)):

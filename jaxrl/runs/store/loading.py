@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxrl.envs.wrapping import Wrapping
 from jaxrl.errors import BadInput
+from jaxrl.learning.replay import with_replays
 from jaxrl.runs.config.layers import Config, Run, resolve
 from jaxrl.runs.config.naming import AgentSource
 from jaxrl.runs.config.plan import list_runs, make_groups, seeded_env, stage_programs
@@ -93,7 +94,8 @@ def trained_runs(
             if number in (None, member):
                 if fault := progress.faults[place]:
                     warn(f"Run {member} diverged at update {fault['update']}, and stopped there.")
-                state = select(progress.best if best else progress.latest, place)
+                state = select(progress.latest, place)
+                state = with_replays(select(progress.best, place), state) if best else state
                 yield runs[member], jax.tree.map(jnp.asarray, state)
 
 

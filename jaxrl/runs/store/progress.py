@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from jaxrl.errors import BadInput
+from jaxrl.learning.replay import without_replays
 from jaxrl.runs.store.checkpoints import Checkpoints, Saved
 from jaxrl.runs.store.restoring import from_parts
-from jaxrl.runs.store.schema import Roles, by_path, to_parts
+from jaxrl.runs.store.schema import EXPERIENCE, Roles, by_path, to_parts
 from jaxrl.training.chunk import Totals
 from jaxrl.training.program import Program
 from jaxrl.training.stacking import select
@@ -23,7 +24,7 @@ class Progress:
     """Arrays and lists have one entry for each run of the group."""
 
     latest: TrainState  # a diverged run keeps its last good state
-    best: TrainState
+    best: TrainState  # from training on, `without_replays`
     best_scores: list[float | None]
     faults: list[dict[str, Any] | None]  # {"quantity", "update"} of a diverged run
     stage: int = 0
@@ -53,10 +54,11 @@ class Progress:
         program = programs[record["stage"]]
         template, fresh = program.template, functools.cache(program.init)
         roles, order = Roles.of(program.agents, template), list(by_path(template))
-        latest, best = (
-            from_parts(saved.parts(which, roles, order), template, roles, fresh, told.append)
-            for which in ("latest", "best")
-        )
+        parts, of_best = (saved.parts(which, roles, order) for which in ("latest", "best"))
+        latest = from_parts(parts, template, roles, fresh, told.append)
+        if EXPERIENCE not in parts or len(of_best[EXPERIENCE]) < len(parts[EXPERIENCE]):
+            template = without_replays(template)
+        best = from_parts(of_best, template, roles, fresh, told.append)
         for text in dict.fromkeys(told):
             warn(text)
         return Progress(
