@@ -14,6 +14,7 @@ JAXRL = [sys.executable, "-m", "jaxrl"]
 ENV = "tests.probes:Lottery"
 SETTINGS = {
     "steps": 960,
+    "count_idle_steps": True,  # so there are 40 updates, whatever the episodes
     "num_envs": 4,
     "rollout_length": 6,
     "hidden_sizes": 4,

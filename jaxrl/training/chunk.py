@@ -1,14 +1,16 @@
 """A chunk: many iterations in one compiled call, with their metrics reduced on the device."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxrl.training.collectors import collector_for
 from jaxrl.training.loop import Collected, advance
-from jaxrl.types import Agent, Env, Metrics, TrainState, Trajectory
+from jaxrl.types import CARRY, Agent, Counter, Env, Metrics, TrainState, Trajectory
 
 _NOT_AVERAGED = ("env_steps", "fault")
 
@@ -39,6 +41,24 @@ class Totals(NamedTuple):
         )
 
 
+class Budget(NamedTuple):
+    """The valid steps that each run's schedules span. With 0 steps they follow the iterations."""
+
+    start: Counter  # the run's count when the stage began
+    steps: Any
+
+    @staticmethod
+    def of(starts: Sequence[int], steps: int = 0) -> "Budget":
+        high, low = np.divmod(np.array(starts, np.int64), CARRY)
+        start: Any = high.astype(np.int32), low.astype(np.int32)
+        return Budget(Counter(*start), np.full(len(starts), steps, np.float32))
+
+    def progress(self, count: Counter, of_iterations: ArrayLike) -> Array:
+        taken = Counter(count.high - self.start.high, count.low - self.start.low).as_float()
+        share = jnp.minimum(taken / jnp.maximum(self.steps, 1), 1)
+        return jnp.where(self.steps > 0, share, of_iterations)
+
+
 def metric_names(metrics: Metrics) -> list[str]:
     return sorted(name for name in metrics if name not in _NOT_AVERAGED)
 
@@ -48,6 +68,7 @@ def run_chunk(
     env: Env,
     state: TrainState,
     totals: Totals,
+    budget: Budget,
     span: Array,
     axis_name: str | None,
     collected: Collected | None = None,
@@ -59,7 +80,8 @@ def run_chunk(
     given = () if collected is None else (collected,)
 
     def update(index: Array, state: TrainState, totals: Totals) -> tuple[Any, Totals, Trajectory]:
-        new, metrics, window = advance(agent, env, state, index / span[2], axis_name, *given)
+        progress = budget.progress(state.env_steps, index / span[2])
+        new, metrics, window = advance(agent, env, state, progress, axis_name, *given)
         return new, totals.add(metrics, state.updates), window
 
     return collector_for(env).repeat(update, state, totals, span)

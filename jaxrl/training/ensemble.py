@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrl.training.checks import check_fits, footprint
 from jaxrl.training.collectors import collector_for
-from jaxrl.training.evaluation import MAX_LENGTH, evaluate
+from jaxrl.training.evaluation import evaluate
 from jaxrl.training.sharding import Sharding
 from jaxrl.training.stacking import over_runs, select, stack
 from jaxrl.training.trainer import handed_over, initial_state, stage_key, step_size
@@ -43,7 +43,7 @@ class Ensemble:
         self.devices = self.sharding.devices
         self.compile_seconds = 0.0
         self._given_tuning = current()
-        self._evaluators: dict[tuple[int, bool, int], Callable[..., Any]] = {}
+        self._evaluators: dict[tuple[int, int, bool, int], Callable[..., Any]] = {}
 
     @functools.cached_property
     def template(self) -> TrainState:
@@ -83,27 +83,23 @@ class Ensemble:
             program = jax.jit(over_runs(one, self.runs), compiler_options=hasty_options())
             return _fetched(program(self.agents, self.envs, self.keys, previous))
 
-    def evaluator(
-        self, state: TrainState, episodes: int, greedy: bool, limit: int = MAX_LENGTH
-    ) -> Callable[[], Any]:
-        """Compiles an evaluation, unless it has been, and gives the call that plays it."""
+    def evaluate(
+        self, state: TrainState, chosen: np.ndarray, episodes: int, greedy: bool, limit: int
+    ) -> dict[str, np.ndarray]:
+        """[chosen runs, episodes] figures of fresh episodes, which depend on seed and state."""
 
         def one(agent: Agent, env: Env, key: Any, state: TrainState) -> dict[str, jax.Array]:
             key = jax.random.fold_in(key, state.updates)
             return evaluate(agent, state, env, key, episodes, greedy=greedy, max_length=limit)
 
-        state = state.with_per_env(None)
-        arguments = self.agents, self.envs, self.keys, state
-        if (kind := (episodes, greedy, limit)) not in self._evaluators:
-            program = self.collector.precompiled(over_runs(one, self.runs), *arguments)
-            self._evaluators[kind] = program
-        return functools.partial(self._evaluators[kind], *arguments)
-
-    def evaluate(
-        self, state: TrainState, episodes: int, greedy: bool, limit: int = MAX_LENGTH
-    ) -> dict[str, np.ndarray]:
-        """[runs, episodes] figures of fresh episodes, which depend only on seed and state."""
-        return _fetched(self.evaluator(state, episodes, greedy, limit)())
+        # Filled up to a power of 4, any number of runs takes one of a few programs.
+        runs = np.flatnonzero(chosen)
+        size = min(4 ** math.ceil(math.log2(len(runs)) / 2), self.runs)
+        everything = self.agents, self.envs, self.keys, state.with_per_env(None)
+        arguments = select(everything, np.resize(runs, size))
+        if (kind := (size, episodes, greedy, limit)) not in self._evaluators:
+            self._evaluators[kind] = self.collector.precompiled(over_runs(one, size), *arguments)
+        return select(_fetched(self._evaluators[kind](*arguments)), slice(len(runs)))
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrl.errors import BadInput
 from jaxrl.training.ahead import Ahead
-from jaxrl.training.chunk import Totals, run_chunk
+from jaxrl.training.chunk import Budget, Totals, run_chunk
 from jaxrl.training.loop import collect
 from jaxrl.training.program import Program, Span
 from jaxrl.training.stacking import over_runs, select
@@ -44,14 +44,14 @@ class Overlapped(Program):
         agent, env = select(self._settings, 0)
         acts = over_runs(lambda state: collect(agent, env, state, 0.0), 1)
 
-        def learn(state: TrainState, collected: Any, totals: Totals, span: Any) -> Any:
-            def one(state: TrainState, collected: Any, totals: Totals) -> Any:
-                return run_chunk(agent, env, state, totals, span, None, collected)
+        def learn(state: TrainState, collected: Any, totals: Totals, budget: Any, span: Any) -> Any:
+            def one(state: TrainState, collected: Any, totals: Totals, budget: Budget) -> Any:
+                return run_chunk(agent, env, state, totals, budget, span, None, collected)
 
-            return over_runs(one, 1)(state, collected, totals)
+            return over_runs(one, 1)(state, collected, totals, budget)
 
         with self._timed(), using(self.tuning):
-            others = totals, np.zeros(3, np.int32)
+            others = totals, self.budget, np.zeros(3, np.int32)
             self._ahead = Ahead(acts, learn, placed, others, compiler_options())
         self.compiled = self._ahead.learning
 
@@ -59,9 +59,9 @@ class Overlapped(Program):
         self.compile(placed, totals)
         start, end, total = span
 
-        def others(index: int, previous: Any) -> tuple[Totals, np.ndarray]:
+        def others(index: int, previous: Any) -> tuple[Totals, Budget, np.ndarray]:
             one = np.array([start + index, start + index + 1, total], np.int32)
-            return totals if previous is None else previous[1], one
+            return totals if previous is None else previous[1], self.budget, one
 
         latest = placed, totals, self._window
         with contextlib.closing(self._ahead.run(placed, others, end - start, end < total)) as each:

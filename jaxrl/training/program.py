@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxrl.callbacks import surfaced
-from jaxrl.training.chunk import Totals, metric_names, run_chunk
+from jaxrl.training.chunk import Budget, Totals, metric_names, run_chunk
 from jaxrl.training.ensemble import Ensemble
 from jaxrl.training.keys import pack
 from jaxrl.training.loop import advance, collect
@@ -39,6 +39,11 @@ class Program(Ensemble):
         """
         size, room = size_in_bytes(self.template) * self.runs, device_memory() * self.devices
         return size > _ROOMY * room and jax.default_backend() != "cpu"
+
+    @functools.cached_property
+    def budget(self) -> Budget:
+        """It may be set between chunks. By default, progress is the share of a span's total."""
+        return Budget.of([0] * self.runs)
 
     def metric_names(self, state: TrainState) -> list[str]:
         def names(agent: Agent, env: Env, one: TrainState, axis_name: str | None) -> list[str]:
@@ -70,16 +75,17 @@ class Program(Ensemble):
         """The function that `run` compiles. It takes a placed state and then `arguments`."""
         axis_name, each = self.sharding.axis_name, self.sharding.runs_on_a_device
 
-        def on_device(state: TrainState, agent: Agent, env: Env, totals: Totals, span: Any) -> Any:
+        def on_device(state: TrainState, agent: Agent, env: Env, *others: Any) -> Any:
+            totals, budget, span = others
             chunk = functools.partial(run_chunk, span=span, axis_name=axis_name)
             with using(self.tuning):
-                return over_runs(lambda *one: chunk(*one), each)(agent, env, state, totals)
+                return over_runs(lambda *one: chunk(*one), each)(agent, env, state, totals, budget)
 
         return self.sharding.mapped(on_device, (0,) if self.donates else ())
 
     def arguments(self, totals: Totals, span: Span) -> tuple[Any, ...]:
         spans = self.sharding.repeated(np.array(span, np.int32))
-        return *self._settings, self.sharding.scatter(totals), spans
+        return *self._settings, *self.sharding.scatter((totals, self.budget)), spans
 
     def start_compiling(self) -> None:
         """Compiles the chunk on another thread, while this one prepares the state."""

@@ -151,11 +151,11 @@ def test_load_env_gives_each_runs_options_and_wrappers(tmp_path):
         runs.load_env(tmp_path, run=4)
 
 
-def test_huge_rewards_and_idle_rows_are_each_mentioned_once(tmp_path, capsys):
+def test_huge_rewards_are_mentioned_once(tmp_path, capsys):
     short = {"steps": 144, "memory": "none", "normalize_rewards": False, "tensorboard": False}
     train(tmp_path, env="tests.probes:Clock", env_options={"reward": 1e8, "limit": 1}, **short)
     told = capsys.readouterr().err
-    assert told.count("use --normalize-rewards") == told.count("Only 50% of the steps") == 1
+    assert told.count("use --normalize-rewards") == 1
 
 
 def test_an_ordinary_run_gets_no_advice(tmp_path, capsys):

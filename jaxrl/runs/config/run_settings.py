@@ -10,7 +10,7 @@ from jaxrl.tuning.choice import TuningName
 class RunSettings(Settings):
     """The settings of a run that belong neither to its agent nor to its environment."""
 
-    steps: int = static(1_000_000, "Environment steps for each run.", low=1)
+    steps: int = static(1_000_000, "Valid environment steps for each run.", low=1)
     seed: int = static(0, "The first seed.", low=0, below=2**31)
     seeds: int = static(1, "How many seeds to train, in one program.", low=1, high=100_000)
     devices: int | None = static(
@@ -46,12 +46,15 @@ class RunSettings(Settings):
     eval_max_length: int = static(
         MAX_LENGTH, "Cut an evaluation's episodes after this many steps.", low=1, below=2**31
     )
+    count_idle_steps: bool = static(
+        False, "Count resets and padding toward steps, which fixes the number of updates."
+    )
 
 
 # Users' agents may have had settings of these names before runs did. Add every new one.
 LATER = (
     *("auto_devices", "tuning", "init_from", "track", "eval_max_length"),
-    *("image_layout", "worker_processes"),
+    *("image_layout", "worker_processes", "count_idle_steps"),
 )
 
 

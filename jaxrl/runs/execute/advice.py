@@ -1,16 +1,13 @@
 """Warnings about a run that goes on without an error, but not as its user expects."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from jaxrl.learning.learner import Learner, overrides
 from jaxrl.runs.config.layers import Config, Run
-from jaxrl.training.rollout import padded_to
 
 _HUGE_LOSS = 1e7  # the squared error of a return that is off by thousands
-_MOSTLY_REAL = 0.8  # the share of real steps below which the rest is worth a word
 _OF_THE_RULE = ("optimizer", "beta1", "beta2", "epsilon", "weight_decay")
 _READ_BY = {
     "make_optimizer": ("anneal_learning_rate", "max_grad_norm", *_OF_THE_RULE),
@@ -46,15 +43,3 @@ def on_rewards(config: Config, runs: list[Run], means: Mapping[str, np.ndarray])
                 )
                 return {"rewards": text}
     return {}
-
-
-def on_idle_rows(run: Run, real: int, iterations: int) -> dict[str, str]:
-    """`real` steps of so many iterations were transitions. A task with a horizon pads by design."""
-    budget = iterations * math.prod(run.agent.batch_shape(run.env.spec))
-    if real >= _MOSTLY_REAL * budget or padded_to(run.agent, run.env.spec) is not None:
-        return {}
-    text = (
-        f"Only {real / budget:.0%} of the steps of run {run.number} are real so far, since each "
-        "episode spends one on its reset. --steps counts both kinds, and env_steps the real ones."
-    )
-    return {"idle rows": text}

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxrl.errors import BadInput
 from jaxrl.runs.config.plan import Placement, stage_programs
@@ -23,10 +24,10 @@ from jaxrl.runs.store.folder import write_whole
 from jaxrl.runs.store.metrics import PLACE
 from jaxrl.runs.store.progress import Progress
 from jaxrl.runs.store.schema import by_path
+from jaxrl.training.chunk import Budget
 from jaxrl.training.loop import FAULTS
 from jaxrl.training.program import Program, Span
 from jaxrl.training.stacking import select
-from jaxrl.training.trainer import iterations_for
 from jaxrl.types import Stage, TrainState
 
 CHUNK_SECONDS = 2.0  # so a request to stop is met soon
@@ -42,7 +43,7 @@ class Group:
         self.session, self.runs, self.title = session, runs, title
         self.settings = session.config.run
         self.stages = stage_programs(runs, self.settings.steps, placement.devices)
-        self.iterations = [iterations_for(s.agent, runs[0].env, s.steps) for s, _ in self.stages]
+        self.batches = [math.prod(s.agent.batch_shape(runs[0].env.spec)) for s, _ in self.stages]
         self.checkpoints = Checkpoints(session.folder.checkpoints, number)
         self.episodes = self.settings.eval_episodes or runs[0].env.eval_episodes
         self.progress = self._restored()
@@ -52,7 +53,9 @@ class Group:
 
     @property
     def has_work(self) -> bool:
-        return self.progress.stage + 1 < len(self.stages) or self._left(self.progress) > 0
+        progress = self.progress
+        is_last = progress.stage + 1 == len(self.stages)
+        return not is_last or self._left(progress, progress.env_steps).max() > 0
 
     def train(self) -> bool:
         """Trains to the end, unless asked to stop. Returns whether it got there."""
@@ -76,24 +79,42 @@ class Group:
             return {"eval": self.evaluate(False), "eval_greedy": self.evaluate(True)}
         return {}
 
-    def evaluate(self, greedy: bool, state: TrainState | None = None) -> dict[str, np.ndarray]:
-        """Each run's means over fresh episodes, by default from its latest saved state."""
-        program = self.stages[self.progress.stage][1]
-        limit = self.settings.eval_max_length
-        # With generators of its own, an evaluation takes no draws away from training.
-        own_draws = seeded(self.runs[0].seed, self.progress.update)
-        with own_draws, evaluating(self.session.display.say, limit):
-            scores = program.evaluate(state or self.progress.latest, self.episodes, greedy, limit)
-        warn_if_cut(scores["length"][self.progress.healthy], limit)
-        return {name: values.mean(1) for name, values in scores.items()}
+    def evaluate(
+        self, greedy: bool, state: TrainState | None = None, chosen: np.ndarray | None = None
+    ) -> dict[str, np.ndarray]:
+        """The `chosen` runs' means over fresh episodes, and NaN for the others.
 
-    def _left(self, progress: Progress) -> int:
-        """The iterations that remain in the current stage."""
-        return self.iterations[progress.stage] - progress.iteration
+        By default, that is each healthy run in its latest saved state.
+        """
+        progress, limit = self.progress, self.settings.eval_max_length
+        program, chosen = (
+            self.stages[progress.stage][1],
+            progress.healthy if chosen is None else chosen,
+        )
+        # With generators of its own, an evaluation takes no draws away from training.
+        own_draws = seeded(self.runs[0].seed, progress.update)
+        with own_draws, evaluating(self.session.display.say, limit):
+            scores = program.evaluate(
+                state or progress.latest, chosen, self.episodes, greedy, limit
+            )
+        warn_if_cut(scores["length"], limit)
+        places = chosen.cumsum() - 1
+        return {name: np.where(chosen, x.mean(1)[places], np.nan) for name, x in scores.items()}
+
+    def _done(self, progress: Progress, env_steps: ArrayLike) -> np.ndarray:
+        """The steps of the current stage that each run has had, given its count of valid ones."""
+        if self.settings.count_idle_steps:
+            return np.full(len(self.runs), progress.iteration * self.batches[progress.stage])
+        return np.subtract(env_steps, progress.stage_start)
+
+    def _left(self, progress: Progress, env_steps: ArrayLike) -> np.ndarray:
+        """The iterations that each run needs to end the stage if none of their steps is idle."""
+        steps = self.stages[progress.stage][0].steps
+        return -((self._done(progress, env_steps) - steps) // self.batches[progress.stage])
 
     def _restored(self) -> Progress:
         progress = beginning(self.session, self.runs, self.stages, self.checkpoints)
-        if self._left(progress) < 0:
+        if self._left(progress, progress.env_steps).min() < 0:
             raise BadInput(
                 f"steps is the run's total, and it has done more than {self.settings.steps} "
                 "already. Give a larger number."
@@ -106,61 +127,73 @@ class Group:
     def _enter(self, index: int) -> None:
         progress, (stage, program) = self.progress, self.stages[index]
         progress.latest = progress.best = program.init(index, stage, progress.latest)
-        progress.stage, progress.iteration = index, 0
+        progress.stage, progress.iteration, progress.stage_start = index, 0, progress.env_steps
         progress.best_scores = [None] * len(self.runs)
 
     def _train_stage(self, stage: Stage, program: Program) -> bool:
-        progress, env = self.progress, self.runs[0].env
-        total = self.iterations[progress.stage]
-        if progress.iteration >= total or not progress.healthy.any():
+        """A chunk ends before any run can pass its total or its next evaluation. A run that has
+        reached its total waits for the others."""
+        progress, settings, batch = self.progress, self.settings, self.batches[self.progress.stage]
+        left = self._left(progress, progress.env_steps)
+        if not (active := progress.healthy & (left > 0)).any():
             return True
-        steps = self.settings.log_every, self.settings.eval_every, self.settings.checkpoint_every
-        log, evaluation, checkpoint = (n and iterations_for(stage.agent, env, n) for n in steps)
+        steps = settings.log_every, settings.checkpoint_every
+        log, checkpoint = (n and -(-n // batch) for n in steps)
         self.session.display.begin(self.title + (f" {stage.name}" if len(self.stages) > 1 else ""))
         names, resident = program.metric_names(progress.latest), Resident(program, progress)
-        if self.settings.eval_every and self.session.logs is not None:
-            # It compiles beside the chunk.
-            program.evaluator(progress.latest, self.episodes, False, self.settings.eval_max_length)
+        valid_steps = 0 if settings.count_idle_steps else stage.steps
+        program.budget = Budget.of(progress.stage_start, valid_steps)
+        if (every := settings.eval_every) and not progress.update:
+            self._log(resident, names, active, active, math.nan)  # while the chunk compiles
         program.compile(resident.placed, progress.device_totals(names))
         progress.compile_seconds += program.compile_seconds
         pace, seconds, logged_steps, stop = 1, 0.0, resident.env_steps.sum(), 0
 
-        while progress.iteration < total and progress.healthy.any():
+        while active.any():
             save_due = not checkpoint and time.monotonic() > self.save_due
             stop, slowest, saves = largest(self.session.stop.is_set(), -pace, save_due)
             if stop:
                 break
-            start = progress.iteration
-            marks = [(start // n + 1) * n for n in (log, evaluation, checkpoint) if n]
-            end = min(total, start - slowest, *marks)
-            began, steps_before = time.perf_counter(), resident.env_steps.sum()
-            self._run_chunk(resident, names, (start, end, total))
-            elapsed, steps_now = time.perf_counter() - began, resident.env_steps.sum()
+            start, before = progress.iteration, resident.env_steps
+            marks = [(start // n + 1) * n for n in (log, checkpoint) if n]
+            marks += [start - ((before[active] % every).max() - every) // batch] if every else []
+            end = int(min(start + left[active].min(), start - slowest, *marks))
+            began = time.perf_counter()
+            self._run_chunk(resident, names, active, (start, end, start + int(left[active].max())))
+            elapsed, now = time.perf_counter() - began, resident.env_steps
             progress.train_seconds, seconds = progress.train_seconds + elapsed, seconds + elapsed
             pace = max(1, int(CHUNK_SECONDS * (end - start) / elapsed))
 
-            evaluates = _reached(end, evaluation)
-            if evaluates or _reached(end, log) or end == total:
-                self._log(resident, float(steps_now - logged_steps) / seconds, evaluates)
-                seconds, logged_steps = 0.0, steps_now
+            trained, left = active & progress.healthy, self._left(progress, now)
+            active = trained & (left > 0)
+            ended = trained & ~active
+            evaluated = ended | trained & (now // every > before // every) if every else ended
+            if (logged := trained if _reached(end, log) else evaluated).any():
+                speed = float(now.sum() - logged_steps) / seconds
+                self._log(resident, names, logged, evaluated, speed)
+                seconds, logged_steps = 0.0, now.sum()
             if saves or _reached(end, checkpoint):
                 self._save(resident)
-            speed = (steps_now - steps_before) / elapsed
-            left = (total - end) * elapsed / (end - start)
-            self.session.display.advance(end / total, self.mean_return, speed, left)
+            done = self._done(progress, now).min(where=active, initial=stage.steps) / stage.steps
+            wait = left.max(where=active, initial=0) * elapsed / (end - start)
+            self.session.display.advance(
+                done, self.mean_return, (now - before).sum() / elapsed, wait
+            )
         self._save(resident)
         return not stop
 
-    def _run_chunk(self, resident: Resident, names: list[str], span: Span) -> None:
+    def _run_chunk(
+        self, resident: Resident, names: list[str], active: np.ndarray, span: Span
+    ) -> None:
         progress = self.progress
         on_fault = functools.partial(self._report_fault, resident, span[2])
         try:
-            totals = resident.run(progress.healthy, progress.device_totals(names), span, on_fault)
+            totals = resident.run(active, progress.device_totals(names), span, on_fault)
         except Exception:  # such as a simulator's; other processes would not join in a save
             if jax.process_count() == 1 and resident.is_between_chunks:
                 self._save(resident)
             raise
-        progress.keep_totals(names, totals)
+        progress.keep_totals(names, totals, active & progress.healthy)
         progress.update += span[1] - span[0]
         progress.iteration = span[1]
 
@@ -178,37 +211,48 @@ class Group:
             f"Run {number} (seed {seed}) diverged: non-finite {quantity} at update {update}. "
             f"Its checkpoint keeps the last good state, and the batch is in {path}."
         )
-        batch = by_path(resident.program.window(run, good, iteration / total))
+        budget = select(resident.program.budget, run)
+        done = budget.progress(good.env_steps, np.float32(iteration) / np.float32(total))
+        batch = by_path(resident.program.window(run, good, float(done)))
         np.savez_compressed(data, **{".".join(name): x for name, x in batch.items()})
         write_whole(path, data.getvalue())
 
-    def _log(self, resident: Resident, steps_per_second: float, evaluates: bool) -> None:
-        """All processes take part in fetching a state, but only the first has the scores."""
+    def _log(
+        self,
+        resident: Resident,
+        names: list[str],
+        logged: np.ndarray,
+        evaluated: np.ndarray,
+        steps_per_second: float,
+    ) -> None:
+        """Writes a row for each `logged` run. With `eval_every`, the `evaluated` ones are scored.
+
+        All processes take part in fetching a state, but only the first has the scores.
+        """
         progress, logs = self.progress, self.session.logs
+        means = progress.take_means(names, logged)
         # An agent's metric may not take the place of a column that locates the row.
-        means = {f"agent_{k}" if k in PLACE else k: x for k, x in progress.take_means().items()}
-        scores, state = means["episode_return"], resident.playable() if evaluates else None
-        if len(known := scores[progress.healthy & np.isfinite(scores)]):
+        means = {f"agent_{k}" if k in PLACE else k: x for k, x in means.items()}
+        scores = np.where(logged, means["episode_return"], np.nan)
+        if len(known := scores[np.isfinite(scores)]):
             self.mean_return = known.mean()
         if self.settings.eval_every:
-            figures = self.evaluate(False, state) if evaluates and logs is not None else {}
+            state = resident.playable() if evaluated.any() else None
+            figures = self.evaluate(False, state, evaluated) if state and logs else {}
             means |= {f"eval_{name}": values for name, values in figures.items()}
             scores = figures.get("return", np.full(len(self.runs), np.nan))
         better = progress.enter_scores(scores) & (logs is not None)
         resident.keep_as_best(np.array(largest(*better), bool))
         if logs is None:
             return
-        place = {"update": progress.update, "stage": progress.stage}
-        counts = resident.env_steps.tolist()
+        counts = {"env_steps": resident.env_steps, "update": resident.updates}
         rows = [
-            {"run": run.number, "env_steps": steps, **place, **_plain(select(means, index))}
-            for index, (run, steps) in enumerate(zip(self.runs, counts, strict=True))
-            if progress.faults[index] is None
+            {"run": self.runs[index].number, **_plain(select(counts, index))}
+            | {"stage": progress.stage, **_plain(select(means, index))}
+            for index in np.flatnonzero(logged)
         ]
         self.session.log(rows, steps_per_second)
         self.session.advise(advice.on_rewards(self.session.config, self.runs, means))
-        if len(self.stages) == 1 and progress.healthy[0]:
-            self.session.advise(advice.on_idle_rows(self.runs[0], counts[0], progress.iteration))
 
     def _save(self, resident: Resident) -> None:
         if self.progress.update == self.saved_update:

@@ -43,6 +43,11 @@ def check_suits(
             f"{folder.line_of('seed')}: the runs began from seed {seed}, which cannot change. Put "
             "that back, and train other seeds in another folder."
         )
+    if then.get("count_idle_steps") != now.get("count_idle_steps"):
+        raise BadInput(
+            f"{folder.line_of('count_idle_steps')}: how a run counts its steps cannot change. Put "
+            "that back, or start another run with --init-from."
+        )
     for name in then | now:
         if (old := then.get(name, "not set")) != (new := now.get(name, "not set")):
             place = folder.line_of(name.partition(".")[2] or name)

@@ -35,7 +35,9 @@ class Logs:
         path, losses = self.folder.metrics, list[str]()
         rows = read_metrics(path, warn=losses.append)[1]
         own: dict[int, list[Row]] = {run: [] for run in runs}
-        kept = [r for r in rows if int(r["run"]) not in own or int(r["update"]) <= progress.update]
+        updates = progress.latest.updates.tolist() if progress.update else [-1] * len(runs)
+        last = dict(zip(runs, updates, strict=True))
+        kept = [row for row in rows if int(row["update"]) <= last.get(int(row["run"]), math.inf)]
         for row in kept:
             own.get(int(row["run"]), []).append(row)
         if dropped := len(rows) - len(kept):
@@ -80,8 +82,9 @@ class Logs:
 
     def _missing(self, rows: dict[int, list[Row]], progress: Progress) -> str:
         found = {}
-        for run, steps, healthy in zip(rows, progress.env_steps, progress.healthy, strict=True):
-            now = {"update": progress.update, "stage": progress.stage, "env_steps": steps}
+        each = rows, progress.latest.updates, progress.env_steps, progress.healthy
+        for run, update, steps, healthy in zip(*each, strict=True):
+            now = {"update": update, "stage": progress.stage, "env_steps": steps}
             # With nothing left to log, a row was written just before the checkpoint.
             ahead, end = ([now], 0) if progress.totals else ([], steps)
             ahead, end = (ahead, end) if healthy else ([], 0)

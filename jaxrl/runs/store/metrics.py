@@ -81,8 +81,8 @@ def gaps(
         end: The steps at which the run is known to have logged a row.
     """
     places = sorted((int(row["update"]), int(row["env_steps"]), int(row["stage"])) for row in rows)
-    # Evaluations log rows of their own, which cut an interval in two at worst.
-    slack = 2 if rows and "eval_return" in rows[0] else 1
+    # Evaluations log rows of their own, at uneven intervals.
+    slack = math.inf if rows and "eval_return" in rows[0] else 1
     pairs = [(a, b) for a, b in itertools.pairwise([(0, 0, 0), *places]) if b[0] > a[0]]
     found = []
     for _, grouped in itertools.groupby(pairs, lambda pair: pair[1][2]):

@@ -27,9 +27,10 @@ class Progress:
     best: TrainState  # from training on, `without_replays`
     best_scores: list[float | None]
     faults: list[dict[str, Any] | None]  # {"quantity", "update"} of a diverged run
+    stage_start: list[int]  # the valid steps of the earlier stages
     stage: int = 0
     iteration: int = 0  # within the stage
-    update: int = 0  # over all stages
+    update: int = 0  # over all stages; a run that waited for the others has fewer of its own
     # Each metric's [sums, weights] since the last log row.
     totals: dict[str, list[list[float]]] = dataclasses.field(default_factory=dict)
     compile_seconds: float = 0.0
@@ -38,7 +39,7 @@ class Progress:
     @staticmethod
     def at_start(state: TrainState, stage: int = 0) -> "Progress":
         runs = len(state.updates)
-        return Progress(state, state, [None] * runs, [None] * runs, stage)
+        return Progress(state, state, [None] * runs, [None] * runs, [0] * runs, stage)
 
     @staticmethod
     def from_saved(
@@ -66,6 +67,7 @@ class Progress:
             best,
             best_scores=record["best_scores"],
             faults=record["faults"],
+            stage_start=record.get("stage_start", [0] * len(record["faults"])),
             stage=record["stage"],
             iteration=record["iteration"],
             update=record["update"],
@@ -85,6 +87,7 @@ class Progress:
         record = {
             "stage": self.stage,
             "stages": len(programs),
+            "stage_start": self.stage_start,
             "iteration": self.iteration,
             "update": self.update,
             "compile_seconds": self.compile_seconds,
@@ -113,16 +116,18 @@ class Progress:
         no_fault = np.zeros(runs, np.int32)
         return Totals(table[:, 0].T, table[:, 1].T, no_fault, no_fault)
 
-    def keep_totals(self, names: list[str], totals: Totals) -> None:
-        table = np.stack([totals.sums.T, totals.weights.T], axis=1)
-        self.totals = dict(zip(names, table.tolist(), strict=True))
+    def keep_totals(self, names: list[str], totals: Totals, kept: np.ndarray) -> None:
+        """The totals of the runs that are not `kept` start again."""
+        table = np.where(kept, np.stack([totals.sums.T, totals.weights.T], axis=1), 0)
+        self.totals = dict(zip(names, table.tolist(), strict=True)) if table.any() else {}
 
-    def take_means(self) -> dict[str, np.ndarray]:
-        """Each metric since the last call: a mean, but for the count of episodes."""
-        totals, self.totals = {k: np.array(v, np.float32) for k, v in self.totals.items()}, {}
+    def take_means(self, names: list[str], chosen: np.ndarray) -> dict[str, np.ndarray]:
+        """Each metric since a run was last `chosen`: a mean, but for the count of episodes."""
+        totals = self.device_totals(names)
+        self.keep_totals(names, totals, ~chosen)
         with np.errstate(invalid="ignore"):
-            means = {name: sums / weights for name, (sums, weights) in totals.items()}
-        return {**means, "episodes": totals["episodes"][0].astype(np.int64)}
+            means = dict(zip(names, (totals.sums / totals.weights).T, strict=True))
+        return means | {"episodes": totals.sums[:, names.index("episodes")].astype(np.int64)}
 
     def enter_scores(self, scores: np.ndarray) -> np.ndarray:
         """Records the scores that are their run's best so far, and tells which those are."""
