@@ -4,9 +4,11 @@ from typing import Any
 
 from jaxrl import agents
 from jaxrl.learning.scaling import ScalingLearner
+from jaxrl.types import Agent
 
 # The settings that those releases lacked, with the values that give their behaviour.
 _FORMER: dict[type, dict[str, Any]] = {
+    Agent: {"count_idle_steps": True},
     ScalingLearner: {"scale_observations": False, "scale_rewards": False},
     agents.I2A: {"scale_rewards": False},
     agents.PPO: {"scale_actions": False, "anneal_entropy": False},
