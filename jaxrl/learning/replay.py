@@ -6,9 +6,11 @@ window learns from a replayed one; one-step transitions are windows of length 1.
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -148,6 +150,32 @@ class Replay(struct.PyTreeNode):
             lambda ring: ring[envs, slots[:-1]], (self.action, self.extras)
         )
         return Trajectory(steps, action, extras, None, None, jnp.zeros_like(last[1:]), {})
+
+
+def resized(replays: Replay, capacity: int) -> tuple[Replay, bool]:
+    """Replays [runs, B, ...] on the host with another capacity, and whether all their rows fit.
+
+    The newest rows are kept.
+    """
+    heads, steps, old = np.asarray(replays.head)[:, 0], replays.steps, replays.steps.last.shape[2]
+    is_blank = [steps.last[n, 0, head] and steps.first[n, 0, head] for n, head in enumerate(heads)]
+    written = np.where(is_blank, heads, old)
+    counts = np.minimum(written, capacity)
+
+    def moved(rings: Any, blank: bool = False) -> Any:
+        new = np.full((*rings.shape[:2], capacity, *rings.shape[3:]), blank, rings.dtype)
+        for run, (head, count) in enumerate(zip(heads, counts, strict=True)):
+            older = max(count - head, 0)  # the rows at the ring's end
+            new[run, :, :older] = rings[run, :, old - older :]
+            new[run, :, older:count] = rings[run, :, head - (count - older) : head]
+        return new
+
+    flags = {name: getattr(steps, name) for name in ("first", "last", "action_mask")}
+    others = steps.replace(**dict.fromkeys(flags)), replays.action, replays.extras
+    steps, action, extras = jax.tree.map(moved, others)
+    steps = steps.replace(**jax.tree.map(lambda rings: moved(rings, True), flags))
+    head: Any = np.broadcast_to((counts % capacity)[:, None], replays.head.shape).astype(np.int32)
+    return Replay(steps, action, extras, head), bool((counts == written).all())
 
 
 def replays_in(state: TrainState) -> list[Replay]:

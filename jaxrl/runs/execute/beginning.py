@@ -1,6 +1,7 @@
 """Where a group begins: at a checkpoint, at another folder's agent, or at nothing."""
 
 from jaxrl.errors import BadInput
+from jaxrl.learning.replay import replays_in
 from jaxrl.runs.config.layers import Run
 from jaxrl.runs.config.plan import Placement, stage_programs
 from jaxrl.runs.execute.session import Session
@@ -30,13 +31,22 @@ def check_sources(session: Session, groups: list[Placement]) -> None:
 
 def beginning(
     session: Session, runs: list[Run], stages: Stages, checkpoints: Checkpoints
-) -> Progress:
-    """It writes nothing."""
+) -> tuple[Progress, bool]:
+    """Also tells whether training would drop a part of the checkpoint. It writes nothing."""
     config, programs = session.config, [program for _, program in stages]
     if (saved := checkpoints.restore(session.warn)) is not None:
         check_suits(saved, session.folder, config, [run.number for run in runs], session.warn)
-        return Progress.from_saved(saved, programs, session.warn)
-    last, (stage, program) = len(stages) - 1, stages[-1]
+        told: list[str] = []
+        progress = Progress.from_saved(saved, programs, told.append)
+        for text in told:
+            session.warn(text)
+        # Up to format 2, the best state had a replay of its own.
+        return progress, bool(told or replays_in(progress.best))
+    return _first(session, runs, stages), False
+
+
+def _first(session: Session, runs: list[Run], stages: Stages) -> Progress:
+    config, last, (stage, program) = session.config, len(stages) - 1, stages[-1]
     if config.run.reuse is not None:
         previous = stack([reused_state(config, runs)] * len(runs))
         return Progress.at_start(program.init(last, stage, previous), last)
@@ -45,8 +55,8 @@ def beginning(
         session.warn(transfer.report())
         program.start_compiling()
         return Progress.at_start(transfer.applied(program.init(last)), last)
-    programs[0].start_compiling()
-    return Progress.at_start(programs[0].init())
+    stages[0][1].start_compiling()
+    return Progress.at_start(stages[0][1].init())
 
 
 def clear_after(

@@ -46,7 +46,7 @@ class Group:
         self.batches = [math.prod(s.agent.batch_shape(runs[0].env.spec)) for s, _ in self.stages]
         self.checkpoints = Checkpoints(session.folder.checkpoints, number)
         self.episodes = self.settings.eval_episodes or runs[0].env.eval_episodes
-        self.progress = self._restored()
+        self._restore()
         self.saved_update = self.progress.update
         self.save_due = time.monotonic() + CHECKPOINT_SECONDS
         self.mean_return = np.nan
@@ -112,8 +112,9 @@ class Group:
         steps = self.stages[progress.stage][0].steps
         return -((self._done(progress, env_steps) - steps) // self.batches[progress.stage])
 
-    def _restored(self) -> Progress:
-        progress = beginning(self.session, self.runs, self.stages, self.checkpoints)
+    def _restore(self) -> None:
+        progress, drops = beginning(self.session, self.runs, self.stages, self.checkpoints)
+        self.progress = progress
         if self._left(progress, progress.env_steps).min() < 0:
             raise BadInput(
                 f"steps is the run's total, and it has done more than {self.settings.steps} "
@@ -122,7 +123,9 @@ class Group:
         largest(0)  # every process has read before the first one tidies up
         if self.session.logs is not None:
             clear_after(self.session, self.runs, progress, self.checkpoints)
-        return progress
+            if drops and self.has_work:
+                kept = self.session.folder.set_aside(self.checkpoints.path / str(progress.update))
+                self.session.warn(f"A copy of the checkpoint as it was is {kept}.")
 
     def _enter(self, index: int) -> None:
         progress, (stage, program) = self.progress, self.stages[index]

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from jaxrl.errors import BadInput
-from jaxrl.runs.store.names import former_names, layers
+from jaxrl.learning.replay import is_replay, resized
+from jaxrl.runs.store.names import Path, former_names, layers
 from jaxrl.runs.store.schema import (
     ACTING,
     ENVIRONMENTS,
@@ -49,6 +50,10 @@ def from_parts(
     layout = lay_out({path: x.shape for path, x in shapes.items()}, roles)
     pieces = [piece for each in layout.values() for piece in each]
     former = _check_policy(pieces, parts[POLICY], warn)
+    if EXPERIENCE in parts:
+        parts = parts | {
+            EXPERIENCE: _with_replays_resized(parts[EXPERIENCE], template, layout, warn)
+        }
 
     def stored(piece: Piece) -> Any:
         array = parts.get(piece.part, {}).get(former.get(piece.name, piece.name) + piece.slot)
@@ -60,6 +65,10 @@ def from_parts(
             continue
         cause = f"has no {piece.name}{piece.slot} of shape {piece.shape}"
         warn(f"{_ANEW[part].format(unit)}: the checkpoint {cause if part in parts else 'lost it'}.")
+    for part in {OPTIMIZER, EXPERIENCE} - {part for part, _ in lost}:
+        used = {former.get(p.name, p.name) + p.slot for p in pieces if p.part == part}
+        if unused := sorted(parts.get(part, {}).keys() - used):
+            warn(f"The agent has no place for the checkpoint's {unused[0]}, in {part}.npz.")
     anew, runs = by_path(fresh()) if lost else {}, len(counts["updates"])
 
     def leaf(path: tuple[str, ...], wanted: Any) -> np.ndarray:
@@ -77,6 +86,29 @@ def from_parts(
     place: Any = counts["key"], counts["updates"], Counter(high, low)  # type: ignore[arg-type]
     state = TrainState(state.agent, state.actors, *place, state.acting)  # type: ignore[call-arg]
     return caught_up(state) if (EXPERIENCE, ACTING) in lost else state
+
+
+def _with_replays_resized(
+    arrays: Mapping[str, np.ndarray],
+    template: TrainState,
+    layout: Mapping[Path, list[Piece]],
+    warn: Callable[[str], None],
+) -> dict[str, np.ndarray]:
+    """The stored experience, in which each replay has the capacity that the template's has."""
+    arrays = dict(arrays)
+    for root, replay in by_path(template, is_replay).items():
+        paths = [root + path for path in by_path(replay)] if is_replay(replay) else []
+        names = [layout[path][0].name for path in paths if path in layout]
+        if not names or len(names) < len(paths) or not arrays.keys() >= set(names):
+            continue
+        stored = jax.tree.unflatten(jax.tree.structure(replay), [arrays[name] for name in names])
+        envs, capacity = stored.steps.last.shape[1:]
+        if envs == len(replay.head) and capacity != replay.capacity:
+            stored, is_whole = resized(stored, replay.capacity)
+            arrays |= dict(zip(names, jax.tree.leaves(stored), strict=True))
+            if not is_whole:
+                warn("The replay is smaller now, and keeps only its newest rows.")
+    return arrays
 
 
 def _check_policy(
