@@ -1,26 +1,18 @@
 """Going on with a run under other settings or a larger total loses nothing."""
 
-import shutil
-import tracemalloc
 
-import chex
-import jax
 import numpy as np
 import pytest
 
 import jaxrl
 from jaxrl import runs
 from jaxrl.cli import main
-from jaxrl.learning.replay import Replay, replays_in
-from jaxrl.runs.execute.group import Group
+from jaxrl.learning.replay import Replay
 from jaxrl.runs.store.checkpoints import Checkpoints
 from jaxrl.settings import static
-from jaxrl.spaces import Box, Discrete
-from jaxrl.training.program import Program
-from jaxrl.tuning.memory import size_in_bytes
-from jaxrl.types import Agent, AgentState, Spec
+from jaxrl.types import Agent, AgentState
 from tests.probes import Clock
-from tests.tiny import ENV
+from tests.tiny import ENV, outcome
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -80,3 +72,20 @@ def test_a_replay_that_cannot_be_kept_is_copied_first(tmp_path):
     edit(tmp_path, "num_envs = 2", "num_envs = 1")
     runs.resume(tmp_path, steps=64, quiet=True, **OWN)
     assert (tmp_path / "replaced" / "group-0-2.1" / "experience.npz").read_bytes() == stored
+
+
+@pytest.mark.parametrize("in_the_file", [False, True])
+def test_a_larger_total_keeps_the_finished_run_for_eval_and_export(
+    finished, copy, in_the_file, capsys
+):
+    if in_the_file:
+        edit(copy, "steps = 960", "steps = 1920")
+    runs.resume(copy, env=ENV, steps=None if in_the_file else 1920, quiet=True)
+    assert "the old is 50%, so an annealed learning rate rises again" in capsys.readouterr().err
+    assert Checkpoints(copy / "checkpoints", 0).updates() == [80, 70]
+    assert outcome(kept := copy / "steps-960") == outcome(finished)
+    assert (kept / "config.toml").read_text() == (finished / "config.toml").read_text()
+    assert main(["export", str(kept), "--env", ENV, "--out", str(copy / "policy.jax")]) == 0
+    assert capsys.readouterr().err == ""
+    runs.resume(copy, env=ENV, quiet=True)
+    assert list(copy.glob("steps-*")) == [kept]

@@ -30,6 +30,7 @@ from jaxrl.runs.output.display import Display, warn
 from jaxrl.runs.output.plotting import draw_own_curve
 from jaxrl.runs.output.tracking import Tracking, check_tracker
 from jaxrl.runs.store.edits import check_not_deleted
+from jaxrl.runs.store.extending import keep_if_extended
 from jaxrl.runs.store.folder import Folder, write_whole
 from jaxrl.runs.store.logs import Logs
 from jaxrl.runs.store.network_settings import with_network_settings
@@ -99,7 +100,8 @@ def resume(
     """Goes on from the latest checkpoint, and returns the summary.
 
     Args:
-        steps: A new total. Schedules continue as if it had been the total all along.
+        steps: A new total. Schedules continue as if it had been the total all along. Before
+            it rises from N, the run as it was is kept in the subfolder steps-N.
         devices: Another number of devices.
         env: Needed again if the environment is your own code; `agent` likewise.
         track: "wandb" or "mlflow". Without it nothing is sent, whatever the folder says.
@@ -181,6 +183,7 @@ def _execute(
             group = Group(session, number, placement, title)
             # Only now is it certain that the checkpoint suits these settings.
             if writes and number == 0:
+                keep_if_extended(folder, config.run.steps, session.warn)
                 folder.write_plan(text, numbers, session.warn)
             goes_on = _train(session, group, summary)
             del group  # its replays must go before the next group's are made
