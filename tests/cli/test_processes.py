@@ -39,14 +39,14 @@ def wait_for(folder, pattern, process):
         time.sleep(0.002)
 
 
-def pair(*command):
-    """The command in two processes with two devices each."""
+def pair(*command, second=()):
+    """The command in two processes with two devices each, and more flags for the second."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     cluster = [*command, "--coordinator", address, "--num-processes", 2, "--process-id"]
     flags = os.environ["XLA_FLAGS"].replace("device_count=4", "device_count=2")
-    return started([*cluster, 0], [*cluster, 1], XLA_FLAGS=flags)
+    return started([*cluster, 0], [*cluster, 1, *second], XLA_FLAGS=flags)
 
 
 def test_kills_inside_and_between_saves_lose_nothing(tmp_path):
@@ -82,6 +82,15 @@ def test_two_processes_train_as_four_devices_and_end_together(tmp_path):
     jaxrl.runs.resume(folder, env=ENV, devices=4, quiet=True)
     states = (jaxrl.load(tmp_path / name, env=ENV)[1] for name in ("one", "two"))
     chex.assert_trees_all_close(*states, atol=1e-4)
+
+
+def test_processes_with_different_settings_are_refused(tmp_path):
+    train = ["train", "ppo", "--env", ENV, *tiny.as_flags(), "--out", tmp_path / "run"]
+    with pair(*train, "--learning-rate", 0.5, second=["--learning-rate", 0.25]) as both:
+        texts = [process.communicate(timeout=PATIENCE)[0] for process in both]
+    assert [process.returncode for process in both] == [2, 2], texts
+    assert all("learning_rate is 0.5 in process 0, but 0.25 in process 1" in x for x in texts)
+    assert not (tmp_path / "run").exists()
 
 
 def test_each_core_gets_a_device():

@@ -4,6 +4,7 @@ from jaxrl.errors import BadInput
 from jaxrl.learning.replay import replays_in
 from jaxrl.runs.config.layers import Run
 from jaxrl.runs.config.plan import Placement, stage_programs
+from jaxrl.runs.execute.agreement import check_same
 from jaxrl.runs.execute.session import Session
 from jaxrl.runs.store.checkpoints import Checkpoints
 from jaxrl.runs.store.edits import check_suits
@@ -34,7 +35,10 @@ def beginning(
 ) -> tuple[Progress, bool]:
     """Also tells whether training would drop a part of the checkpoint. It writes nothing."""
     config, programs = session.config, [program for _, program in stages]
-    if (saved := checkpoints.restore(session.warn)) is not None:
+    saved = checkpoints.restore(session.warn)
+    found = saved and (saved.record["update"], saved.record.get("checksums", {}).get("policy.npz"))
+    check_same({"The checkpoint's update and checksum": found}, "Give all the same folder.")
+    if saved is not None:
         check_suits(saved, session.folder, config, [run.number for run in runs], session.warn)
         told: list[str] = []
         progress = Progress.from_saved(saved, programs, told.append)

@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import os
+import tomllib
 from typing import Any
 
 import jax
 
+from jaxrl import __version__
 from jaxrl.envs.registry import names_code
 from jaxrl.errors import BadInput
 from jaxrl.runs.config.layers import Config, Run, read_config, resolve
@@ -22,6 +24,7 @@ from jaxrl.runs.config.plan import Placement, list_runs, make_groups, place
 from jaxrl.runs.config.run_settings import flat_names
 from jaxrl.runs.config.seeding import seeded
 from jaxrl.runs.execute.advice import on_replaced_settings
+from jaxrl.runs.execute.agreement import check_same
 from jaxrl.runs.execute.beginning import check_sources
 from jaxrl.runs.execute.group import Group
 from jaxrl.runs.execute.session import Callback, Session
@@ -29,7 +32,7 @@ from jaxrl.runs.execute.stopping import Stop, largest, stop_requests
 from jaxrl.runs.output.display import Display, warn
 from jaxrl.runs.output.plotting import draw_own_curve
 from jaxrl.runs.output.tracking import Tracking, check_tracker
-from jaxrl.runs.store.edits import check_not_deleted
+from jaxrl.runs.store.edits import check_not_deleted, flat_settings
 from jaxrl.runs.store.extending import keep_if_extended
 from jaxrl.runs.store.folder import Folder, write_whole
 from jaxrl.runs.store.logs import Logs
@@ -166,7 +169,8 @@ def _execute(
         session.stop = stack.enter_context(stop_requests())
         if not is_new:
             check_not_deleted(folder, numbers)
-        largest(0)  # every process has checked the folder before the first one writes to it
+        # This also waits until every process has checked the folder, before the first writes to it.
+        check_same(_what_to_train(config, numbers), "Start the same command in each.")
         if writes:
             stack.enter_context(folder.locked())
             if is_new:
@@ -194,6 +198,15 @@ def _execute(
     if not isinstance(session.raised, Stop | None):
         raise session.raised
     return summary.table
+
+
+def _what_to_train(config: Config, groups: list[list[int]]) -> dict[str, Any]:
+    table = {k: x for k, x in tomllib.loads(config.to_toml()).items() if k != "format"}
+    settings = flat_settings(table, type(config.prototype))
+    defaults = {f"env_defaults.{name}": value for name, value in config.env_defaults.items()}
+    first = {"jaxrl's version": __version__, "steps": config.run.steps}
+    last = {"devices": config.run.devices, "the size of each group": list(map(len, groups))}
+    return first | settings | {"sweep": list(config.sweep)} | defaults | last
 
 
 def _train(session: Session, group: Group, summary: Summary) -> bool:
