@@ -24,6 +24,10 @@ COMMANDS = {
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
 
+class Failure(Exception):
+    """Ends a command with its message, in place of a traceback."""
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
     command, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
@@ -41,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return module.main(arguments)
     except BadInput as error:
         return _fail(f"error: {error}", BAD_INPUT)
+    except Failure as error:
+        return _fail(f"error: {error}", FAILED)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
@@ -60,10 +66,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """JAX has one class for all errors of a running program, so only the text tells."""
-    words = "RESOURCE_EXHAUSTED", "Out of memory"
-    is_jaxs = type(error).__name__ == "JaxRuntimeError"
-    return isinstance(error, MemoryError) or (is_jaxs and any(x in str(error) for x in words))
+    """JAX has no class for that, so only the text tells."""
+    words = "RESOURCE_EXHAUSTED", "Out of memory allocating"
+    return isinstance(error, MemoryError) or any(each in str(error) for each in words)
 
 
 @contextlib.contextmanager

@@ -1,12 +1,14 @@
 """The flags that join this process to others."""
 
+import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import jax
 
+from jaxrl.cli import Failure
 from jaxrl.cli.startup import set_cpu_devices
 from jaxrl.errors import BadInput
 from jaxrl.runs.output.display import warn
@@ -27,6 +29,12 @@ class Cluster:
     """How many processes there are."""
     process_id: int | None = None
     """This one's number, from 0."""
+
+    def flags(self) -> list[str]:
+        """The words that give these options."""
+        given = {k: x for k, x in vars(self).items() if x is not None and k != "distributed"}
+        words = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+        return ["--distributed"] * self.distributed + words
 
     def join(self) -> None:
         given = [x is not None for x in (self.coordinator, self.num_processes, self.process_id)]
@@ -58,6 +66,20 @@ class Cluster:
             ) from None
         if self.distributed and (gpus := local_gpus()):
             warn_if_idle(os.environ, gpus)
+
+
+@contextlib.contextmanager
+def reporting_loss(resume_command: str) -> Iterator[None]:
+    """Turns the error of an exchange with a process that is gone into one message."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:  # JAX raises either, so only the text tells
+        if isinstance(error, BadInput) or "Gloo" not in str(error):
+            raise
+        raise Failure(
+            "Another process of the cluster has ended, or cannot be reached. To go on from the "
+            f"last checkpoint, start all of them again, this one with:\n  {resume_command}"
+        ) from None
 
 
 def warn_if_idle(variables: Mapping[str, str], own_gpus: int) -> None:

@@ -1,6 +1,8 @@
 """A flag for each setting. Flags arrive as text, and are parsed as a config file's values are."""
 
 import dataclasses
+import os
+import shlex
 import tomllib
 import typing
 from collections.abc import Mapping, Sequence
@@ -10,8 +12,10 @@ import tyro
 
 from jaxrl.agents import AGENTS
 from jaxrl.cli.startup import find_local_code
+from jaxrl.envs.registry import names_code
 from jaxrl.errors import BadInput, unknown
 from jaxrl.runs.config.layers import summary_line
+from jaxrl.runs.config.naming import is_own_agent
 from jaxrl.settings import Setting
 
 Options = TypeVar("Options")
@@ -80,6 +84,14 @@ def parse_with_settings(
     command = parsed.pop("command")
     given = {name: text for group in parsed.values() for name, text in vars(group).items()}
     return command, {name: text for name, text in given.items() if text is not None}
+
+
+def resume_command(folder: str, agent: str | None, env: str | None, *more: str) -> str:
+    """The command that goes on with a run. It names the user's own code again."""
+    words = ["--agent", agent] if agent and is_own_agent(agent) else []
+    words += ["--env", env] if env and names_code(env) else []
+    path = os.path.join(".", folder) if folder.startswith("-") else folder  # not a flag
+    return shlex.join(["jaxrl", "resume", path, *words, *more])
 
 
 def named_values(pairs: Sequence[str], flag: str) -> dict[str, str]:

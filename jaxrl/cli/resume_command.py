@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from jaxrl.cli import flags
-from jaxrl.cli.cluster import Cluster
+from jaxrl.cli.cluster import Cluster, reporting_loss
 from jaxrl.cli.report import conclude
 from jaxrl.cli.startup import make_recorded_devices
 from jaxrl.runs import resume
@@ -32,12 +32,15 @@ def main(arguments: Sequence[str]) -> int:
     make_recorded_devices(Folder(options.folder).config)
     options.cluster.join()
     steps: Any = options.steps  # text such as 1e6, which is parsed like any setting
-    summary = resume(
-        options.folder,
-        steps=steps,
-        devices=options.devices,
-        env=options.env,
-        agent=options.agent,
-        track=options.track,
-    )
+    more = (["--track", options.track] if options.track else []) + options.cluster.flags()
+    again = flags.resume_command(options.folder, options.agent, options.env, *more)
+    with reporting_loss(again):
+        summary = resume(
+            options.folder,
+            steps=steps,
+            devices=options.devices,
+            env=options.env,
+            agent=options.agent,
+            track=options.track,
+        )
     return conclude(summary, options.folder)

@@ -7,13 +7,14 @@ import time
 from collections.abc import Sequence
 
 from jaxrl.cli import flags
-from jaxrl.cli.cluster import Cluster
+from jaxrl.cli.cluster import Cluster, reporting_loss
 from jaxrl.cli.report import conclude
 from jaxrl.cli.startup import find_local_code, make_recorded_devices
 from jaxrl.errors import BadInput
 from jaxrl.runs import run
 from jaxrl.runs.config.layers import known_settings
 from jaxrl.runs.config.naming import agent_class
+from jaxrl.runs.config.run_settings import flat_names
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -56,16 +57,19 @@ def main(arguments: Sequence[str]) -> int:
         raise BadInput("Several processes need one folder that they all see. Give --out.")
     options.cluster.join()
     out = options.out or _new_folder(agent, options.env)
-    summary = run(
-        agent,
-        options.env,
-        out,
-        preset=options.preset,
-        config=options.config,
-        env_options=flags.env_options(options.env_option),
-        sweep=sweep,
-        **settings,  # type: ignore[arg-type]
-    )
+    track = settings.get(flat_names(agent_class(agent))["track"], "none")
+    more = ["--track", track] * (track != "none") + options.cluster.flags()
+    with reporting_loss(flags.resume_command(out, agent, options.env, *more)):
+        summary = run(
+            agent,
+            options.env,
+            out,
+            preset=options.preset,
+            config=options.config,
+            env_options=flags.env_options(options.env_option),
+            sweep=sweep,
+            **settings,  # type: ignore[arg-type]
+        )
     return conclude(summary, out)
 
 

@@ -78,7 +78,9 @@ def test_two_processes_train_as_four_devices_and_end_together(tmp_path):
     assert statuses == [130, 130], texts
     assert ["jaxrl resume" in text for text in texts] == [True, False]
     statuses, texts = end_second_process(subprocess.Popen.kill, "resume", folder)
-    assert statuses[0] not in (0, 130), texts
+    assert statuses[0] == 1, texts
+    assert f"\n  jaxrl resume {folder} --env {ENV} --coordinator=" in texts[0]
+    assert "Traceback" not in texts[0]
     jaxrl.runs.resume(folder, env=ENV, devices=4, quiet=True)
     states = (jaxrl.load(tmp_path / name, env=ENV)[1] for name in ("one", "two"))
     chex.assert_trees_all_close(*states, atol=1e-4)
