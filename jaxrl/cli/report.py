@@ -1,8 +1,6 @@
 """What the command line prints when a run ends."""
 
 import collections
-import os
-import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,8 +8,7 @@ import jax
 import numpy as np
 
 from jaxrl.cli import DONE, FAILED, INTERRUPTED
-from jaxrl.envs.registry import names_code
-from jaxrl.runs.config.naming import is_own_agent
+from jaxrl.cli.flags import resume_command
 from jaxrl.runs.output.tables import table_text
 
 
@@ -23,15 +20,12 @@ def describe(overrides: dict[str, Any]) -> str:
     return " ".join(f"{name}={value}" for name, value in overrides.items())
 
 
-def conclude(summary: dict[str, Any], folder: str) -> int:
-    """Prints the results or the command that resumes, and returns the exit status."""
+def conclude(summary: dict[str, Any], folder: str, *more: str) -> int:
+    """Prints the results, or the command that resumes with `more` flags. Gives the exit status."""
     statuses = {run["status"] for run in summary["runs"]}
     if jax.process_index() == 0:
         if "interrupted" in statuses:
-            env = ["--env", summary["env"]] if names_code(summary["env"]) else []
-            agent = ["--agent", summary["agent"]] if is_own_agent(summary["agent"]) else []
-            path = os.path.join(".", folder) if folder.startswith("-") else folder  # not a flag
-            command = shlex.join(["jaxrl", "resume", path, *agent, *env])
+            command = resume_command(folder, summary["agent"], summary["env"], *more)
             print(f"Stopped and saved. To go on:\n  {command}")
         else:
             _print_ranking(summary["runs"])

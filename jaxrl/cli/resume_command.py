@@ -43,4 +43,4 @@ def main(arguments: Sequence[str]) -> int:
             agent=options.agent,
             track=options.track,
         )
-    return conclude(summary, options.folder)
+    return conclude(summary, options.folder, *more)

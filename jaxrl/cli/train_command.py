@@ -70,7 +70,7 @@ def main(arguments: Sequence[str]) -> int:
             sweep=sweep,
             **settings,  # type: ignore[arg-type]
         )
-    return conclude(summary, out)
+    return conclude(summary, out, *more)
 
 
 def _new_folder(agent: str, env: str | None) -> str:

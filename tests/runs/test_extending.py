@@ -1,6 +1,5 @@
 """Going on with a run under other settings or a larger total loses nothing."""
 
-
 import numpy as np
 import pytest
 
