@@ -127,5 +127,8 @@ class Ensemble:
 
 
 def _fetched(results: Any) -> Any:
-    """Waiting raises if an array could not be allocated, where fetching it at once would hang."""
-    return jax.device_get(jax.block_until_ready(results))
+    """Waiting raises if an array could not be allocated, where fetching it at once would hang.
+
+    It copies, since JAX would share a view's memory when it is placed again, and free it late.
+    """
+    return jax.tree.map(np.array, jax.block_until_ready(results))

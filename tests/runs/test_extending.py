@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("quick")
 
 
 class Keeper(Agent):
-    """Keeps a replay. Its return falls, so that its best state is an early one."""
+    """Keeps a replay, and learns nothing."""
 
     replay_size: int = static(10, "Rows kept.")
     num_envs: int = static(2, "Environments.")
