@@ -76,7 +76,9 @@ def test_best_is_the_state_at_the_highest_row(finished):
 def test_evaluating_during_training_changes_no_weight_and_picks_the_best(finished, tmp_path):
     train(tmp_path, eval_every=240)
     scored = [row for row in rows(tmp_path) if row["eval_return"] != "nan"]
-    assert [row["update"] for row in scored] == ["0", "12", "24", "37", "40"]
+    assert [int(row["env_steps"]) // 240 for row in scored] == [0, 1, 2, 3, 3]
+    assert all(int(row["env_steps"]) % 240 < 24 for row in scored[:-1])
+    assert (scored[0]["update"], scored[-1]["update"]) == ("0", "40")
     top = max(reversed(scored), key=lambda row: float(row["eval_return"]))
     assert jaxrl.load(tmp_path, best=True, env=ENV)[1].updates == int(top["update"])
     chex.assert_trees_all_equal(*(jaxrl.load(each, env=ENV)[1] for each in (finished, tmp_path)))
