@@ -29,7 +29,7 @@ TASKS = {
 
 def one_update(agent):
     start = jaxrl.init(agent, Clock(), KEY)
-    end, metrics = jaxrl.iterate(agent, Clock(), start)
+    end, metrics = jaxrl.iterate(agent, Clock(), start, 0.0)
     return start.agent.shared["model"].params, end.agent.shared["model"].params, metrics
 
 

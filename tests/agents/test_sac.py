@@ -66,7 +66,7 @@ def test_it_acts_at_random_and_keeps_its_weights_until_it_has_enough_steps():
     agent, env = QUICK.replace(random_steps=33), Steered()
     states = [jaxrl.init(agent, env, KEY)]
     for _ in range(3):
-        states.append(jaxrl.iterate(agent, env, states[-1])[0])
+        states.append(jaxrl.iterate(agent, env, states[-1], 0.0)[0])
     models = [state.agent.shared["model"] for state in states]
     chex.assert_trees_all_equal(*models[:3])
     assert models[3].params["log_temperature"] != 0

@@ -151,7 +151,7 @@ def test_an_exception_surfaces_as_itself(caplog, tmp_path):
     with pytest.raises(Broken):
         jaxrl.evaluate(SMALL, state, env, KEY, 2)
     with pytest.raises(Broken):
-        jaxrl.iterate(SMALL, env, state)
+        jaxrl.iterate(SMALL, env, state, 0.0)
     with pytest.raises(Broken):
         jaxrl.runs.run(SMALL, env, tmp_path, steps=16, quiet=True)
     assert not caplog.records
@@ -175,7 +175,7 @@ def test_runs_take_turns_and_close_their_environments(tmp_path):
         SMALL, Counting, tmp_path, steps=16, seeds=2, eval_every=8, eval_episodes=2, quiet=True
     )
     assert [run["eval"] for run in summary["runs"]] == [{"return": 3, "length": 3}] * 2
-    assert [run["env_steps"] for run in summary["runs"]] == [12, 12]
+    assert [run["env_steps"] for run in summary["runs"]] == [18, 18]
     gc.collect()
     assert Counting.alive <= before
 

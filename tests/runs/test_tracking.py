@@ -138,7 +138,7 @@ def test_the_flag_tracks_a_run_and_its_extension(tmp_path):
     folder, env = tmp_path / "run", ["--env", tiny.ENV]
     flags = tiny.as_flags(steps=480, track="mlflow")
     assert main(["train", "ppo", *env, *flags, "--out", str(folder)]) == 0
-    assert main(["resume", str(folder), *env, "--steps", "960"]) == 0
+    assert main(["resume", str(folder), *env, "--steps", "960", "--track", "mlflow"]) == 0
     [tracked], [run] = stored("mlflow", folder), read_results(folder, pytest.fail).runs
     logged = [(int(row["env_steps"]), float(row["episode_return"])) for row in run.rows]
     assert tracked["returns"] == [point for point in logged if math.isfinite(point[1])]

@@ -184,7 +184,7 @@ SMALL = {"num_envs": 4, "rollout_length": 8, "hidden_sizes": (12, 12), "epochs":
 def test_an_update_in_minibatches(tuning, env, settings):
     agent, env = PPO(**SMALL, **settings, optimizer="sgd", learning_rate=0.1), jaxrl.make_env(env)
     state = initial_state(agent, env, KEY)
-    assert_agrees(tuning, lambda state: jaxrl.iterate(agent, env, state), state, rtol=1e-3)
+    assert_agrees(tuning, lambda state: jaxrl.iterate(agent, env, state, 0.0), state, rtol=1e-3)
 
 
 def test_actor_and_critic_are_one_product_but_a_rollout_runs_only_the_actor():
