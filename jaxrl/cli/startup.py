@@ -7,9 +7,9 @@ from pathlib import Path
 
 import jax
 
+from jaxrl.cli import compilation_cache
 from jaxrl.envs.registry import names_code
 from jaxrl.runs.config.layers import read_config
-from jaxrl.runs.config.machine import cache_folder
 from jaxrl.runs.config.naming import is_own_agent
 from jaxrl.tuning.devices import usable_cores
 
@@ -18,9 +18,7 @@ _MOST_DEVICES = 1024
 
 def configure() -> None:
     """Turns the compilation cache on, and gives each core a CPU device."""
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    compilation_cache.turn_on()
     set_cpu_devices(usable_cores())
 
 
