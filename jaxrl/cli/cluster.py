@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 import jax
 
-from jaxrl.cli import Failure
+from jaxrl.cli import Failure, compilation_cache
 from jaxrl.cli.startup import set_cpu_devices
 from jaxrl.errors import BadInput
 from jaxrl.runs.output.display import warn
@@ -64,6 +64,7 @@ class Cluster:
                 f"Cannot join a cluster: {error} "
                 "Check --coordinator HOST:PORT, --num-processes and --process-id."
             ) from None
+        compilation_cache.write_in_this_process()
         if self.distributed and (gpus := local_gpus()):
             warn_if_idle(os.environ, gpus)
 
