@@ -38,6 +38,8 @@ def system() -> dict[str, Any]:
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "gymnax")
 _UNSCORED = {"eval": None, "eval_greedy": None}
+# Each run's entry has these settings, since `resume` changes them one group at a time.
+RECORDED = ("steps", "eval_max_length")
 
 
 def read_summary(path: Path, runs: int) -> dict[str, Any] | None:
@@ -64,6 +66,7 @@ def _is_entry(entry: Any) -> bool:
     scores = [entry[kind] for kind in ("eval", "eval_greedy") if entry.get(kind) is not None]
     return (
         isinstance(entry.get("status"), str)
+        and all(isinstance(entry.get(name, 0), int) for name in RECORDED)
         and all(isinstance(each, dict) for each in scores)
         and all(isinstance(x, int | float | None) for each in scores for x in each.values())
     )
@@ -79,6 +82,7 @@ class Summary:
         self, config: Config, runs: list[Run], folder: Folder | None, warn: Callable[[str], None]
     ) -> None:
         self.folder, self.warn = folder, warn
+        self.recorded = {name: getattr(config.run, name) for name in RECORDED}
         self.loss = ""  # why the next write would lose something
         try:
             earlier = folder and read_summary(folder.summary, len(runs))
@@ -88,7 +92,7 @@ class Summary:
         entries = [
             {"seed": run.seed, "overrides": run.overrides, "env_steps": 0, "status": "interrupted"}
             | _UNSCORED
-            | {key: value for key, value in entry.items() if key not in ("seed", "overrides")}
+            | entry
             for run, entry in zip(runs, earlier["runs"], strict=True)
         ]
         self.table: dict[str, Any] = {
@@ -115,6 +119,7 @@ class Summary:
             entry = self.table["runs"][run.number]
             if steps < entry["env_steps"]:
                 self.loss = f"Run {run.number} goes back from step {entry['env_steps']:,}."
+            entry |= {"seed": run.seed, "overrides": run.overrides, **self.recorded}
             entry |= {"env_steps": steps, "status": status, **_UNSCORED}
             if fault := progress.faults[index]:
                 entry |= {"status": "diverged", "fault": fault}
