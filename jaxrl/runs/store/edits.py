@@ -48,10 +48,26 @@ def check_suits(
             f"{folder.line_of('count_idle_steps')}: how a run counts its steps cannot change. Put "
             "that back, or start another run with --init-from."
         )
+    if _is_reordered(then, now):
+        raise BadInput(
+            f"{folder.config} has its [sweep] in another order than the runs were trained in. Put "
+            f"it back from {saved.path / CONFIG}."
+        )
     for name in then | now:
         if (old := then.get(name, "not set")) != (new := now.get(name, "not set")):
             place = folder.line_of(name.partition(".")[2] or name)
             warn(f"{place}: {name} is {new}, but was {old} at the checkpoint. Taking the new one.")
+
+
+def _is_reordered(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether a swept value has moved to other runs. One may be replaced in its place."""
+    old, new = (
+        {name: x for name, x in flat.items() if name.startswith("sweep.") and len(x) > 1}
+        for flat in (then, now)
+    )
+    if [(name, len(x)) for name, x in old.items()] != [(name, len(x)) for name, x in new.items()]:
+        return True
+    return any(x != y and y in old[k] for k in old for x, y in zip(old[k], new[k], strict=True))
 
 
 def flat_settings(table: Mapping[str, Any], agent: type) -> dict[str, Any]:
