@@ -21,6 +21,7 @@ from jaxrl.runs.output.methods import (
 from jaxrl.runs.output.scores import (
     Cells,
     Reference,
+    check_same_cut,
     observed_range,
     read_finals,
     reference_ranges,
@@ -76,6 +77,8 @@ def compare(
     notes += _doubts(cells, tasks)
 
     runs_on = {t: [x for m in methods for x in cells.get((m, t), [])] for t in tasks}
+    for task in tasks:
+        check_same_cut(task, runs_on[task])
     seen = {task: observed_range(task, runs_on[task], metric) for task in tasks}
     if reference is not None:
         ranges = reference_ranges(reference, {t: runs_on[t][0].variant.results.env for t in shared})

@@ -1,4 +1,4 @@
-"""Which task and which method a stored run belongs to, from its config.toml alone."""
+"""Which task and which method a stored run belongs to, from its settings alone."""
 
 import collections
 import dataclasses
@@ -23,7 +23,7 @@ Values = dict[str, str]  # settings by name, as text
 Column = dict["Variant", str | None]  # one setting's values
 Item = TypeVar("Item")
 
-_TABLES = ("env_options", "env_defaults", "sweep")
+_NO_SETTINGS = ("format", "env", "env_options", "env_defaults", "sweep")
 # These wrappers change what a score means. The others only change what the agent learns from.
 _OF_THE_TASK = ("sticky_actions", "action_repeat", "random_starts", "time_limit")
 _OF_THE_METHOD = ("steps", "reuse", "init_from")  # among the run's own settings
@@ -37,7 +37,7 @@ _MOST_IN_A_NAME = 3
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Variant:
-    """The seeds of one folder that share their swept values."""
+    """The seeds of one folder that had the same settings."""
 
     results: Results  # of the whole folder
     label: str | None  # the user's name for the folder
@@ -84,19 +84,24 @@ def _runs_under(path: Path) -> Iterator[Folder]:
 def read_variants(label: str | None, folder: Folder, warn: Callable[[str], None]) -> list[Variant]:
     """A folder's variants, in the order of its runs."""
     results = read_results(folder.path, warn)
-    table = {key.replace("-", "_"): value for key, value in results.settings.items()}
-    table |= {f"env.{name}": x for name, x in results.settings["env_options"].items()}
-    of_the_run = settings_of(RunSettings).keys() - {*_OF_THE_METHOD}
-    idle = {"env", *_TABLES, *(f"run_{x}" if f"run_{x}" in table else x for x in of_the_run)}
-    stored = {k: _text(x) for k, x in (_defaults(results.agent) | table).items() if k not in idle}
-    variants = []
-    for runs in _grouped(results.runs, lambda run: repr(run.overrides)).values():
+    variants: dict[str, Variant] = {}
+    for runs in _grouped(results.runs, lambda run: repr((run.overrides, run.changed))).values():
         swept = {name: _text(x) for name, x in runs[0].overrides.items()}
-        values = stored | swept
+        values = _stored_values(results.settings | runs[0].changed) | swept
         of_task = [name for name in values if name in _OF_THE_TASK or name.startswith("env.")]
         task = {name: values.pop(name) for name in of_task if name not in _OF_LEARNING}
-        variants.append(Variant(results, label, runs, swept, task, values))
-    return variants
+        empty = Variant(results, label, [], swept, task, values)
+        variants.setdefault(json.dumps([task, values], sort_keys=True), empty).runs.extend(runs)
+    return list(variants.values())
+
+
+def _stored_values(settings: dict[str, Any]) -> Values:
+    """The settings and options of a config that bear on a method or a task."""
+    table = {key.replace("-", "_"): value for key, value in settings.items()}
+    table |= {f"env.{name}": x for name, x in settings["env_options"].items()}
+    of_the_run = settings_of(RunSettings).keys() - {*_OF_THE_METHOD}
+    idle = {*_NO_SETTINGS, *(f"run_{x}" if f"run_{x}" in table else x for x in of_the_run)}
+    return {k: _text(x) for k, x in (_defaults(table["agent"]) | table).items() if k not in idle}
 
 
 def name_tasks(variants: Sequence[Variant], *, swept: bool = True) -> dict[Variant, str]:

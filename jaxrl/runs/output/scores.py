@@ -4,7 +4,7 @@ import collections
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,19 +28,21 @@ class Final(NamedTuple):
 Cells = dict[tuple[str, str], list[Final]]  # by method and task
 
 
-def read_finals(variant: Variant, evaluation: str, metric: str) -> list[Final]:
-    def score(run: Result) -> float | None:
-        if run.entry is not None and run.entry["status"] == "diverged":
-            return -math.inf
-        if run.entry is None or run.entry["status"] != "finished":
-            return None
-        figures = run.entry.get(evaluation) or {}
-        if metric not in figures:
-            raise unknown(f"metric in {variant.results.folder.summary}:", metric, figures)
-        value = figures[metric]
-        return float(value) if value is not None and math.isfinite(value) else -math.inf
+def final_score(entry: Mapping[str, Any], evaluation: str, metric: str) -> float:
+    """The score of a run that has ended. One that diverged, if only in its evaluation, has -inf."""
+    value = None if entry["status"] == "diverged" else entry[evaluation][metric]
+    return float(value) if value is not None and math.isfinite(value) else -math.inf
 
-    return [Final(variant, run, score(run)) for run in variant.runs]
+
+def read_finals(variant: Variant, evaluation: str, metric: str) -> list[Final]:
+    def score(entry: dict[str, Any] | None) -> float | None:
+        if entry is None or entry["status"] not in ("finished", "diverged"):
+            return None
+        if entry["status"] == "finished" and metric not in (figures := entry.get(evaluation) or {}):
+            raise unknown(f"metric in {variant.results.folder.summary}:", metric, figures)
+        return final_score(entry, evaluation, metric)
+
+    return [Final(variant, run, score(run.entry)) for run in variant.runs]
 
 
 def sort_finals(
@@ -80,6 +82,21 @@ def sort_finals(
             f"finished run: {_listed(diverged)}."
         )
     return cells
+
+
+def check_same_cut(task: str, finals: list[Final]) -> None:
+    """Raises `BadInput` unless all evaluations on a task let episodes last equally long."""
+    cuts = {
+        x.run.setting(x.variant.results, "eval_max_length"): x.variant.results.folder.path
+        for x in finals
+        if x.score != -math.inf
+    }
+    if len(cuts) > 1:
+        told = " and ".join(f"after {cut:,} steps in {path}" for cut, path in cuts.items())
+        raise BadInput(
+            f"On {task}, --eval-max-length cut the episodes {told}. Set one eval_max_length in "
+            "their config.toml, and `jaxrl resume` evaluates them again."
+        )
 
 
 def observed_range(task: str, finals: list[Final], metric: str) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """What a run folder says of its runs. It needs no checkpoint, and none of the user's code."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -8,11 +9,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxrl.errors import BadInput
+from jaxrl.runs.config.layers import read_config
 from jaxrl.runs.config.plan import MAX_RUNS
 from jaxrl.runs.config.run_settings import LATER, RunSettings
+from jaxrl.runs.store.checkpoints import CONFIG, Checkpoints
 from jaxrl.runs.store.folder import Folder
 from jaxrl.runs.store.metrics import Gap, describe_gaps, gaps, read_metrics
-from jaxrl.runs.store.summary import read_summary
+from jaxrl.runs.store.summary import RECORDED, read_summary
 from jaxrl.settings import parse_values, settings_of
 
 
@@ -25,6 +28,13 @@ class Result(NamedTuple):
     entry: dict[str, Any] | None  # in summary.json; None if that is missing or damaged
     rows: list[dict[str, str]]  # of metrics.csv, in order
     gaps: list[Gap]
+    changed: dict[str, Any]  # the settings that it had, where config.toml now says otherwise
+
+    def setting(self, results: "Results", name: str) -> Any:
+        """One of `RunSettings`, as this run had it."""
+        table = results.settings | self.changed
+        setting = settings_of(RunSettings)[name]
+        return setting.parse(table.get(_key(table, name), setting.default))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,18 +62,21 @@ def read_results(path: str | os.PathLike[str], warn: Callable[[str], None]) -> R
     for row in sorted(rows, key=lambda row: int(row["update"])):
         each[int(row["run"])].append(row)
     runs, log_every = [], _run_settings(folder, table).log_every
+    saved = _changes_since_checkpoints(folder, table, len(planned))
     for number, (seed, overrides) in enumerate(planned):
         entry = summary and summary["runs"][number]
+        own = {_key(table, name): entry[name] for name in RECORDED if entry and name in entry}
+        changed = _differing(saved.get(number, {}) | own, table)
         end = entry["env_steps"] if entry and entry["status"] == "finished" else 0
         missing = gaps(each[number], log_every, end)
-        runs.append(Result(number, seed, overrides, entry, each[number], missing))
+        runs.append(Result(number, seed, overrides, entry, each[number], missing, changed))
     if text := describe_gaps(folder.metrics, {run.number: run.gaps for run in runs}):
         warn(text)
     return Results(folder, table["agent"], table["env"], table, columns, runs)
 
 
 def planned_runs(folder: Folder, table: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
-    """Each run's seed and swept values, as the table of its config.toml gives them."""
+    """Each run's seed and swept values, by its own record or else by the table of config.toml."""
     for name in ("agent", "env"):
         if not isinstance(table.get(name), str):
             raise BadInput(f'{folder.config} names no {name}. Put back its line {name} = "NAME".')
@@ -71,11 +84,51 @@ def planned_runs(folder: Folder, table: dict[str, Any]) -> list[tuple[int, dict[
     lists = isinstance(sweep, dict) and all(x and isinstance(x, list) for x in sweep.values())
     if not lists or settings.seeds * math.prod(map(len, sweep.values())) > MAX_RUNS:
         raise BadInput(f"{folder.config} has a [sweep] that no run can have had. Put it back.")
-    return [
+    planned = [
         (seed, dict(zip(sweep, values, strict=True)))
         for values in itertools.product(*sweep.values())
         for seed in range(settings.seed, settings.seed + settings.seeds)
     ]
+    with contextlib.suppress(BadInput):
+        summary = read_summary(folder.summary, len(planned))
+        for number, entry in enumerate(summary["runs"] if summary else []):
+            if isinstance(entry.get("seed"), int) and isinstance(entry.get("overrides"), dict):
+                planned[number] = entry["seed"], _as_in_toml(entry["overrides"], sweep)
+    return planned
+
+
+def _as_in_toml(overrides: dict[str, Any], sweep: dict[str, list[Any]]) -> dict[str, Any]:
+    """JSON has null both for "none" and for an infinity."""
+
+    def null(name: str) -> Any:
+        return next((x for x in sweep.get(name, []) if x in (math.inf, -math.inf)), "none")
+
+    return {name: null(name) if x is None else x for name, x in overrides.items()}
+
+
+def _changes_since_checkpoints(
+    folder: Folder, table: dict[str, Any], runs: int
+) -> dict[int, dict[str, Any]]:
+    """By run, what its newest checkpoint's copy of config.toml has otherwise, if there is one."""
+    found: dict[int, dict[str, Any]] = {}
+    with contextlib.suppress(BadInput):
+        for group, members in enumerate(folder.read_groups(runs, lambda _: None) or []):
+            checkpoints = Checkpoints(folder.checkpoints, group)
+            with contextlib.suppress(BadInput, IndexError):
+                then = read_config(checkpoints.path / str(checkpoints.updates()[0]) / CONFIG)
+                # These two may be renamed, as when the user's module has moved.
+                then |= {"agent": table["agent"], "env": table["env"]}
+                found |= dict.fromkeys(members, _differing(then, table))
+    return found
+
+
+def _differing(own: dict[str, Any], table: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in own.items() if name != "sweep" and table.get(name) != x}
+
+
+def _key(table: dict[str, Any], name: str) -> str:
+    """Where the agent has a setting of this name, the run's own has a prefix."""
+    return f"run_{name}" if f"run_{name}" in table else name
 
 
 def _run_settings(folder: Folder, table: dict[str, Any]) -> RunSettings:
