@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrl.cli import DONE, FAILED, INTERRUPTED
 from jaxrl.cli.flags import resume_command
+from jaxrl.runs.output.scores import final_score
 from jaxrl.runs.output.tables import table_text
 
 
@@ -43,25 +44,40 @@ def _print_ranking(runs: list[dict[str, Any]]) -> None:
     for run in runs:
         groups.setdefault(describe(run["overrides"]), []).append(run)
     others = sorted({name for run in runs for name in run["eval"] or {}} - {"return"})
-    ranked = []
-    for label, group in groups.items():
-        done = [run for run in group if run["eval"]]
-        count = f"{len(done)}" + (f" of {len(group)}" if len(done) < len(group) else "")
-        if not done:
-            quantity = group[0]["fault"]["quantity"]
-            ranked.append((-np.inf, [label, count, f"diverged: non-finite {quantity}"]))
-            continue
-        returns = [run["eval"]["return"] for run in done]
-        spread = f" ({min(returns):.4g} to {max(returns):.4g})" if len(done) > 1 else ""
-        medians = [np.median([run["eval_greedy"]["return"] for run in done])]
-        medians += [np.median([run["eval"].get(name, np.nan) for run in done]) for name in others]
-        cells = [f"{np.median(returns):.4g}{spread}", *(f"{median:.4g}" for median in medians)]
-        ranked.append((np.median(returns), [label, count, *cells]))
-    ranked.sort(key=lambda entry: -entry[0])
+    ranked = sorted(groups, key=lambda label: _merit(groups[label]), reverse=True)
+    rows = ([str(n), label, *_cells(groups[label], others)] for n, label in enumerate(ranked, 1))
     columns = ["rank", "settings", "seeds", "return", "greedy return", *others]
     skip = 0 if runs[0]["overrides"] else 2
     print("Final evaluation" + (", median over seeds:" if len(runs) > len(groups) else ":"))
-    print_table(columns[skip:], ([str(n), *row][skip:] for n, (_, row) in enumerate(ranked, 1)))
+    print_table(columns[skip:], (row[skip:] for row in rows))
+
+
+def _returns(seeds: list[dict[str, Any]], evaluation: str = "eval") -> np.ndarray:
+    return np.array([final_score(run, evaluation, "return") for run in seeds])
+
+
+def _merit(seeds: list[dict[str, Any]]) -> tuple[float, ...]:
+    """The median return. Ties go to fewer diverged seeds, and then to the best seed."""
+    returns = _returns(seeds)
+    return float(np.median(returns)), np.isfinite(returns).mean(), returns.max()
+
+
+def _cells(seeds: list[dict[str, Any]], others: list[str]) -> list[str]:
+    """The `others` have no worst value, so their medians are over the seeds that finished."""
+    returns = _returns(seeds)
+    done = [run["eval"] for run, x in zip(seeds, returns, strict=True) if x > -np.inf]
+    count = f"{len(done)}" + (f" of {len(seeds)}" if len(done) < len(seeds) else "")
+    if not done:
+        quantity = seeds[0].get("fault", {}).get("quantity", "return")
+        return [count, f"diverged: non-finite {quantity}"]
+    spread = f" ({_figure(returns.min())} to {_figure(returns.max())})" if len(seeds) > 1 else ""
+    medians = [np.median(_returns(seeds, "eval_greedy"))]
+    medians += [np.median([scores.get(name, np.nan) for scores in done]) for name in others]
+    return [count, _figure(np.median(returns)) + spread, *map(_figure, medians)]
+
+
+def _figure(value: Any) -> str:
+    return "diverged" if value == -np.inf else f"{value:.4g}"
 
 
 def _print_outcomes(runs: list[dict[str, Any]]) -> None:

@@ -40,6 +40,14 @@ def test_each_task_has_a_panel_and_each_method_one_colour(drawn):
     assert legend(drawn({"x": "1", "y": "2"})) == ["x (2 seeds)", "y (2 seeds)"]
 
 
+def test_a_diverged_seed_counts_as_the_lowest_return_from_then_on(drawn):
+    path = made_up(HERE / "a", [300, 100, "diverged"]) / "metrics.csv"
+    lines = path.read_text().splitlines(keepends=True)
+    path.write_text("".join(lines[:16] + [x for x in lines[16:] if not x.startswith("2,")]))
+    [line] = drawn("a").axes[0].lines
+    assert line.get_ydata()[-1] == pytest.approx(100)
+
+
 def test_a_small_sweep_has_a_legend_and_a_large_one_a_colour_bar(drawn):
     made_up(HERE / "small", [20] * 8, sweep={"epochs": [1, 2], "clip": [0.1, 0.2]})
     assert legend(drawn("small"))[1] == "epochs=1, clip=0.2 (2 seeds)"

@@ -9,6 +9,7 @@ from jaxrl.runs.store.metrics import PLACE
 from jaxrl.runs.store.results import Result, Results
 
 Curve = np.ndarray  # [points, 2]: steps and values. A gap lies between two values of NaN.
+_SCORES = ("return", "success")  # the figures of which less is known to be worse
 
 
 def find_column(results: Results, metric: str) -> str:
@@ -29,6 +30,23 @@ def curve_of(run: Result, column: str) -> Curve:
     return np.reshape(sorted(points + edges) if points else [], (-1, 2))
 
 
+def seed_curves(runs: list[Result], column: str) -> list[Curve]:
+    """The curves that are not empty.
+
+    In a score, a run that diverged goes on at the lowest value that any of them has, since the
+    median of the survivors would flatter them.
+    """
+    curves = [curve_of(run, column) for run in runs]
+    points = np.vstack(curves)
+    if len(points) and column.removeprefix("episode_").removeprefix("eval_") in _SCORES:
+        end, lowest = points[:, 0].max(), np.nanmin(points[:, 1])
+        for index, (run, curve) in enumerate(zip(runs, curves, strict=True)):
+            start = curve[-1, 0] + 1 if len(curve) else 0
+            if run.entry and run.entry["status"] == "diverged" and start < end:
+                curves[index] = np.vstack([curve, [start, lowest], [end, lowest]])
+    return [curve for curve in curves if len(curve)]
+
+
 def gap_edges(curve: Curve) -> np.ndarray:
     """[gaps, 2]"""
     return curve[np.isnan(curve[:, 1]), 0].reshape(-1, 2)
@@ -40,7 +58,7 @@ def quartiles(curves: list[Curve]) -> np.ndarray:
     Seeds that end early are often the best or the worst, so the last few would mislead. For the
     same reason, a gap in one curve is a gap in all.
     """
-    longest = max(curves, key=lambda curve: curve[-1, 0])
+    longest = max(curves, key=lambda curve: (curve[-1, 0], len(curve)))
     unbroken = np.isfinite(np.diff(longest[:, 1]))
     slack = np.diff(longest[:, 0])[unbroken].max(initial=0)  # seeds end a few idle steps apart
     steps = np.union1d(longest[:, 0], np.vstack([gap_edges(curve) for curve in curves]))

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl.errors import BadInput
 from jaxrl.runs.output import figures
-from jaxrl.runs.output.curves import Curve, curve_of, find_column, gap_edges, quartiles
+from jaxrl.runs.output.curves import Curve, find_column, gap_edges, quartiles, seed_curves
 from jaxrl.runs.output.display import warn
 from jaxrl.runs.output.figures import literal
 from jaxrl.runs.output.methods import (
@@ -54,7 +54,7 @@ def plot(folders: Folders, out: PathLike, *, metric: str = "episode_return") -> 
     for label, folder in find_folders(folders):
         variants += (own := read_variants(label, folder, warn))
         column = find_column(own[0].results, metric)
-        curves |= {each: _curves(each, column) for each in own}
+        curves |= {each: seed_curves(each.runs, column) for each in own}
         if not any(curves[each] for each in own):
             raise BadInput(f"{folder.path} has no values of {column} yet. Let it train for longer.")
         if empty := sum(len(each.runs) - len(curves[each]) for each in own):
@@ -70,17 +70,14 @@ def draw_own_curve(folder: Folder) -> None:
     variants = read_variants(None, folder, lambda _: None)  # resuming has told of any damage
     tasks = name_tasks(variants, swept=False)
     methods = name_methods(tasks, swept=False)
-    lines = [Line(tasks[x], methods[x], x.swept, _curves(x, "episode_return")) for x in variants]
-    _draw_lines([line for line in lines if line.curves], "episode_return", folder.curve)
+    column = "episode_return"
+    lines = [Line(tasks[x], methods[x], x.swept, seed_curves(x.runs, column)) for x in variants]
+    _draw_lines([line for line in lines if line.curves], column, folder.curve)
 
 
 def draw(groups: dict[str, list[Curve]], metric: str, out: Path) -> None:
     """Draws each labelled group of curves as a line and a band."""
     _draw_lines([Line("", label, {}, curves) for label, curves in groups.items()], metric, out)
-
-
-def _curves(variant: Variant, column: str) -> list[Curve]:
-    return [curve for run in variant.runs if len(curve := curve_of(run, column))]
 
 
 def _line_names(tasks: dict[Variant, str]) -> dict[Variant, str]:
