@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from jaxrl import BadInput
+from jaxrl import BadInput, make_env
 from jaxrl.cli import main
 from jaxrl.runs import compare
+from jaxrl.runs.config.layers import resolve
 from jaxrl.runs.output import aggregates
 from tests.made_up import made_up
 
@@ -125,6 +126,21 @@ def test_an_environment_with_other_options_is_another_task():
     made_up(HERE / "b", [30] * 2, env="A", env_options={"g": 1}, time_limit=9)
     tasks = ["A time_limit=9 g=1", "A time_limit=none g=1", "A time_limit=none g=2.5"]
     assert compare(".").tasks == tasks
+
+
+def test_environment_objects_of_one_class_are_told_apart():
+    envs = [
+        make_env("CartPole-v1"),
+        make_env("Acrobot-v1"),
+        make_env("CartPole-v1", time_limit=5),
+        make_env("CartPole-v1", time_limit=9),
+        make_env("CartPole-v1", time_limit=9),
+    ]
+    for seed, env in enumerate(envs):
+        config = resolve("ppo", env).with_env_defaults(env)
+        stored = {"env": config.env, "env_defaults": config.env_defaults, "seed": seed}
+        made_up(HERE / str(seed), [10 + seed], **stored)
+    assert sorted(compare(".").scores["ppo"].values()) == [[10], [11], [12], [13, 14]]
 
 
 def test_an_option_that_leaves_the_score_alone_makes_no_other_task():

@@ -13,6 +13,7 @@ from jaxrl.envs.suites.gymnax import GymnaxEnv, parameter_values
 from jaxrl.envs.wrappers import EnvWrapper
 from jaxrl.envs.wrapping import Wrapping
 from jaxrl.importing import import_named
+from jaxrl.runs.config.naming import made_of
 from jaxrl.runs.output.display import warn
 from jaxrl.settings import settings_of
 from jaxrl.types import Env
@@ -24,6 +25,8 @@ def env_defaults(source: Any, made: Env, chosen: Collection[str]) -> dict[str, A
         found = _declared(source) if _is_published(source) else {}
     else:
         found = _options_made(source, _unwrapped(made))
+    if not isinstance(source, str):
+        found["made_of"] = made_of(source if isinstance(source, Env) else _unwrapped(made))
     return {name: value for name, value in found.items() if name not in chosen}
 
 

@@ -3,12 +3,26 @@
 import inspect
 from typing import Any
 
+import jax
+
 from jaxrl.agents import AGENTS, WRAPPERS
 from jaxrl.envs.registry import names_code
+from jaxrl.envs.suites.envpool import EnvpoolEnv
+from jaxrl.envs.wrappers import (
+    ActionRepeat,
+    EnvWrapper,
+    FrameStack,
+    ImageLayout,
+    RandomStarts,
+    StickyActions,
+    TerminalLimit,
+    TimeLimit,
+    TransformReward,
+)
 from jaxrl.errors import BadInput, unknown
 from jaxrl.importing import import_named
 from jaxrl.settings import settings_of
-from jaxrl.types import Agent
+from jaxrl.types import Agent, Env
 
 AgentSource = str | Agent | type[Agent]
 _FROM_PYTHON = "from Python: "  # stands for an agent or environment that no name describes
@@ -64,6 +78,23 @@ def env_name(env: Any) -> str:
     if isinstance(env, str):
         return env
     return _FROM_PYTHON + getattr(env, "__name__", type(env).__name__)
+
+
+def made_of(env: Env) -> str:
+    """What tells objects of one class apart: the wrappers that change the task, and what they wrap.
+
+    It has no value of a user's own code, which may be a secret.
+    """
+    if not isinstance(env, EnvWrapper):
+        inner = getattr(getattr(env, "game", env), "env", env)  # a library's own object
+        name = env.task if isinstance(env, EnvpoolEnv) else type(inner).__name__
+        shapes = [x.shape for x in jax.tree.leaves((env.spec.obs, env.spec.action))]
+        return f"{name}{shapes}".replace(" ", "")
+    if isinstance(env, FrameStack | ImageLayout | TerminalLimit | TransformReward):
+        return made_of(env.env)
+    is_ours = isinstance(env, ActionRepeat | RandomStarts | StickyActions | TimeLimit)
+    values = [f",{x}" for name, x in vars(env).items() if is_ours and name != "env"]
+    return f"{type(env).__name__}({made_of(env.env)}{''.join(values)})"
 
 
 def agent_from_file(name: Any) -> str:
