@@ -25,7 +25,9 @@ class Export(flags.Stored):
     run: int = 0
     """Which run of several."""
     apply_wrappers: bool = False
-    """Stack frames, repeat actions and clip them inside the file, as training did around it."""
+    """Stack frames and repeat actions inside the file, as in training. This is the default."""
+    no_apply_wrappers: bool = False
+    """Leave both to the caller."""
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -39,7 +41,7 @@ def main(arguments: Sequence[str]) -> int:
         options.out,
         greedy=options.greedy,
         env=run.env,
-        apply_wrappers=options.apply_wrappers,
+        apply_wrappers=options.apply_wrappers or not options.no_apply_wrappers,
     )
     which = f"seed {run.seed} {describe(run.overrides)}".strip()
     print(f"Wrote {options.out} from run {run.number} ({which}) at {int(state.env_steps):,} steps.")

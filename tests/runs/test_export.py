@@ -1,5 +1,7 @@
 """An export applies or states what stood between the environment and the agent."""
 
+import textwrap
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,13 +9,14 @@ import pytest
 
 from jaxrl import BadInput, make_env
 from jaxrl.agents import PPO, NormalizeObservations
+from jaxrl.cli import main
 from jaxrl.envs.wrappers import ActionRepeat, EnvWrapper, FrameStack
-from jaxrl.runs import export
+from jaxrl.runs import export, run
 from jaxrl.settings import static
 from jaxrl.spaces import Box, Discrete
 from jaxrl.types import Agent, AgentState, Env, Spec, TimeStep, TrainState
 
-KEY = jax.random.key(0)
+KEY, CLOCK = jax.random.key(0), "tests.probes:Clock"
 
 
 class Walk(Env):
@@ -93,7 +96,7 @@ WRAPPED = make_env(Walk(), frame_stack=3, action_repeat=2, reward_scale=2.0)
 )
 def test_the_file_plays_as_the_agent_does(env, privileged, applies, tmp_path):
     agent, state = Mixer(privileged), AgentState(env.spec, None)
-    policy, text = exported(agent, env, tmp_path, apply_wrappers=applies)
+    policy, text = exported(agent, env, tmp_path, **{} if applies else {"apply_wrappers": False})
     call = jax.jit(policy.call)
 
     def deployed(row, memory):
@@ -112,7 +115,7 @@ def test_the_file_plays_as_the_agent_does(env, privileged, applies, tmp_path):
 def test_the_text_states_each_wrapper_in_order(tmp_path):
     options = {"sticky_actions": 0.25, "action_repeat": 2, "random_starts": 5, "time_limit": 9}
     env = make_env(Walk(), **options, frame_stack=3)
-    text = exported(Mixer(), env, tmp_path)[1]
+    text = exported(Mixer(), env, tmp_path, apply_wrappers=False)[1]
     parts = ["probability 0.25", "2 times", "0 to 5 random", "after 9 decisions", "the last 3"]
     assert sorted(parts, key=text.index) == parts
     assert "wrappers are not known" in exported(Mixer(), env, tmp_path, env=None)[1]
@@ -120,8 +123,25 @@ def test_the_text_states_each_wrapper_in_order(tmp_path):
         exported(Mixer(), env, tmp_path, env=None, apply_wrappers=True)
     with pytest.raises(BadInput, match="was trained on"):
         exported(Mixer(), env, tmp_path, env=Walk())
-    with pytest.raises(BadInput, match="cannot apply Own"):
-        exported(Mixer(), Own(env), tmp_path, apply_wrappers=True)
+
+
+def test_a_users_wrapper_is_left_to_the_caller_unless_it_follows_one_that_is_applied(tmp_path):
+    text = exported(Mixer(), FrameStack(Own(Walk()), 2), tmp_path)[1]
+    assert text.index("Do what your wrapper Own does") < text.index("The file stacks 2 frames")
+    with pytest.raises(BadInput, match=r"cannot apply Own.*--no-apply-wrappers"):
+        exported(Mixer(), Own(WRAPPED), tmp_path)
+
+
+def test_the_command_exports_a_run_with_its_wrappers(tmp_path, capsys):
+    settings = {"num_envs": 1, "rollout_length": 2, "hidden_sizes": 2, "eval_episodes": 1}
+    run("a2c", CLOCK, tmp_path, steps=2, frame_stack=3, action_repeat=2, quiet=True, **settings)
+    command = ["export", str(tmp_path), "--env", CLOCK, "--out", str(tmp_path / "policy")]
+    for flags, frames in (([], 1), (["--apply-wrappers"], 1), (["--no-apply-wrappers"], 3)):
+        assert main([*command, *flags]) == 0
+        text = capsys.readouterr().out
+        exec(textwrap.dedent(text.partition("installed:\n")[2]), called := {})
+        assert (called["obs"].shape, called["action"].shape) == ((1, frames), (1,))
+        assert ("holds each action for 2 steps" in text) == (frames == 1)
 
 
 def test_an_actor_is_not_asked_for_the_physics_that_its_critic_saw(tmp_path):
@@ -130,7 +150,7 @@ def test_an_actor_is_not_asked_for_the_physics_that_its_critic_saw(tmp_path):
     agent = NormalizeObservations(PPO(privileged=("privileged",), hidden_sizes=(4,)))
     state, row = jax.jit(agent.init, static_argnums=0)(env.spec, KEY), env.reset(KEY, 1.0)[1]
     whole = TrainState(**dict.fromkeys(TrainState.__dataclass_fields__) | {"agent": state})
-    policy = export(agent, whole, tmp_path / "p", greedy=True, env=env, apply_wrappers=True)
+    policy = export(agent, whole, tmp_path / "p", greedy=True, env=env)
     obs, memory = {"obs": row.obs["obs"][None, 3:]}, np.zeros((1, 6), "f")
     found = policy.call(obs, memory, np.ones(1, bool), np.uint32(0))[0]
     inputs = state, agent.initial_memory(env.spec), row, agent.noise(env.spec, KEY)

@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxrl import spaces
 from jaxrl.envs.foreign import from_zero
-from jaxrl.envs.wrappers import ActionRepeat, EnvWrapper, FrameStack
+from jaxrl.envs.wrappers import ActionRepeat, FrameStack
 from jaxrl.errors import BadInput
 from jaxrl.learning.policy import privileged_entries
 from jaxrl.networks.towers import without
@@ -42,7 +42,7 @@ def export(
     *,
     greedy: bool = False,
     env: Env | None = None,
-    apply_wrappers: bool = False,
+    apply_wrappers: bool | None = None,
 ) -> jax.export.Exported:
     """Writes `policy(obs, memory, first, seed) -> action, memory`, for CPU, CUDA and TPU.
 
@@ -53,13 +53,17 @@ def export(
 
     Args:
         out: The file. How to call it is written beside it, with ".txt" added to the name.
-        env: The environment as it was trained, whose wrappers that text then states.
-        apply_wrappers: The file itself stacks frames and repeats actions as `env` did.
+        env: The environment as it was trained. The file then stacks frames and repeats actions as
+            that did, and the text states its other wrappers. Without it, the file is the agent
+            alone, and takes what the agent saw.
+        apply_wrappers: False leaves the stacking and the repeating to the caller.
     """
     spec, labels = state.agent.spec, _labels_read(agent, state)
     policy = _trained(agent, state, greedy)
     if env is not None:
         check_playable(agent, state.agent, env, 1)
+    if apply_wrappers is None:
+        apply_wrappers = env is not None
     if apply_wrappers:
         policy = _wrapped(policy, env, bool(labels))
 
@@ -124,11 +128,16 @@ def _wrapped(policy: Policy, env: Env | None, reads_labels: bool) -> Policy:
             if reads_labels:
                 raise BadInput(
                     "This agent acts on labels, which action_repeat joins over its steps. "
-                    "Export it without --apply-wrappers, and follow the text beside the file."
+                    "Export it with --no-apply-wrappers, and follow the text beside the file."
                 )
             policy = _repeating(policy, layer.times, spaces.zeros(layer.spec.action, *agents))
-        elif isinstance(layer, EnvWrapper) and not type(layer).__module__.startswith("jaxrl."):
-            raise BadInput(f"A file cannot apply {type(layer).__name__}. Leave apply_wrappers out.")
+        elif not type(layer).__module__.startswith("jaxrl.") and any(
+            isinstance(inner, FrameStack | ActionRepeat) for inner in layers(layer)
+        ):
+            raise BadInput(
+                f"A file cannot apply {type(layer).__name__}, nor the frame_stack or action_repeat "
+                "inside it. Export with --no-apply-wrappers, and follow the text beside the file."
+            )
     return policy
 
 

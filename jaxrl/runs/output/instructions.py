@@ -66,8 +66,7 @@ def _points(env: Env, applied: bool) -> Iterator[str]:
             yield (
                 f"frame_stack: join the last {env.frames} observations on their last axis, or an "
                 "image's channels, oldest first; a scalar counts as a vector of one. At an "
-                "episode's start, all are its first observation. --apply-wrappers puts this into "
-                "the file."
+                "episode's start, all are its first observation."
             )
         case wrappers.ActionRepeat() if applied:
             yield f"The file holds each action for {env.times} steps. Call it on every step."
@@ -75,7 +74,7 @@ def _points(env: Env, applied: bool) -> Iterator[str]:
             yield (
                 f"action_repeat: take each action {env.times} times, or until the episode ends. "
                 "Pass on only the last observation, and a label such as `completed` if any of the "
-                "steps had it. --apply-wrappers puts this into the file."
+                "steps had it."
             )
         case wrappers.StickyActions():
             yield (
