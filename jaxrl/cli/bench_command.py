@@ -135,14 +135,12 @@ def _tune(
     config: Config, placement: Placement, steps: int | None, repeats: int
 ) -> list[dict[str, Any]]:
     field, winner = hold_contest(config, placement, steps, repeats)
-    precision = config.values.get("precision", "")
     print_table(
-        ["tuning", "devices", "precision", "steps/s", "error", ""],
+        ["tuning", "devices", "steps/s", "error", ""],
         (
             [
                 each.settings["tuning"],
                 str(each.settings["devices"]),
-                each.settings.get("precision", precision),
                 f"{each.speed:,.0f}" if each.speeds else "-",
                 f"{each.error:.1e}",
                 "chosen" if each is winner else each.verdict,
@@ -150,7 +148,9 @@ def _tune(
             for each in field
         ),
     )
-    print("error: the distance of the first update from the plain form's, over its length")
+    print(
+        "error: how far the first change of the weights is from the plain form's, over its length"
+    )
     print(f"`jaxrl train` will use the choice, which is in {store_winner(config, winner.settings)}")
     return [
         each.settings

@@ -15,6 +15,7 @@ from jaxrl.runs.config import machine
 from jaxrl.runs.config.layers import resolve
 from jaxrl.runs.config.plan import list_runs
 from jaxrl.runs.execute import contest
+from jaxrl.runs.execute.benchmark import plan_trials
 from jaxrl.runs.store.folder import Folder
 from jaxrl.training.program import Program
 from jaxrl.tuning import choice, devices
@@ -147,33 +148,48 @@ def test_tuning_drops_what_disagrees_and_train_uses_the_winner(tmp_path, monkeyp
     monkeypatch.setattr(
         tanh, lambda x: jax.numpy.tanh(x) * (3 if choice.current().piece_rows is None else 1)
     )
-    speeds = {"default": 1, "whole": 9, "unpaired": 1.01}
-
-    def speed(each):
-        return (
-            2
-            if "precision" in each.settings
-            else speeds[each.settings["tuning"]] * bool(each.speeds)
-        )
-
-    monkeypatch.setattr(contest.Candidate, "speed", property(speed))
+    speeds = {"default": 1, "whole": 9, "unpaired": 2}
+    speed = property(lambda each: speeds[each.settings["tuning"]] * bool(each.speeds))
+    monkeypatch.setattr(contest.Candidate, "speed", speed)
     shape = ["ppo", "--env", ENV, "--num-envs", "4", "--rollout-length", "8", "--hidden-sizes", "5"]
     shape += ["--optimizer", "sgd"]
     assert main(["bench", *shape, "--tune", "--steps", "64", "--repeats", "1"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines if "disagrees" in line] == ["whole"]
-    assert [line.split()[2] for line in lines if line.endswith("chosen")] == ["bfloat16"]
+    assert [line.split()[0] for line in lines if line.endswith("chosen")] == ["unpaired"]
+    assert not any("bfloat16" in line for line in lines)
 
-    def precision(**flags):
+    def tuning(**flags):
         flags |= {"num_envs": 4, "rollout_length": 8, "hidden_sizes": 5, "optimizer": "sgd"}
-        return machine.with_winner(resolve("ppo", ENV, flags=flags)).values["precision"]
+        return machine.with_winner(resolve("ppo", ENV, flags=flags)).run.tuning
 
-    assert precision(learning_rate=0.1, steps=5) == "bfloat16"
-    others = [{"precision": "float32"}, {"tuning": "default"}, {"epochs": 3}, {"seeds": 2}]
-    assert {precision(**flags) for flags in others} == {"float32"}
+    assert tuning(learning_rate=0.1, steps=5) == "unpaired"
+    assert tuning(tuning="default") == "default"
+    others = [{"precision": "bfloat16"}, {"epochs": 3}, {"seeds": 2}]
+    assert {tuning(**flags) for flags in others} == {None}
     assert main(["train", *shape, "--steps", "32", "--out", str(tmp_path / "run")]) == 0
-    assert "precision bfloat16" in capsys.readouterr().err
-    assert Folder(tmp_path / "run").read_table()["precision"] == "bfloat16"
+    assert "tuning unpaired" in capsys.readouterr().err
+    table = Folder(tmp_path / "run").read_table()
+    assert (table["tuning"], table["precision"]) == ("unpaired", "float32")
+
+
+def test_tuning_checks_sac_on_an_update_that_learns(monkeypatch):
+    monkeypatch.setattr(
+        "jaxrl.tuning.activations._rational",
+        lambda x: jax.numpy.tanh(x) * (-1 if choice.current().piece_rows is None else 1),
+    )
+    tried = {name: choice.variants()[name] for name in ("default", "whole")}
+    monkeypatch.setattr(contest, "variants", lambda: tried)
+    flags = {"hidden_sizes": 4, "batch_size": 4, "replay_size": 64, "gradient_steps": 1}
+    flags |= {"num_envs": 2, "rollout_length": 2, "random_steps": 10, "devices": 1}
+
+    def held(**changes):
+        config = resolve("sac", "Pendulum-v1", flags=flags | changes, tuned=False)
+        return contest.hold_contest(config, plan_trials(config), 4, 1)[0]
+
+    assert [each.verdict for each in held()] == ["", "disagrees with the plain form"]
+    with pytest.raises(jaxrl.BadInput, match="No weight moves in the 8 steps"):
+        held(steps=8)
 
 
 def test_a_group_is_split_only_if_it_would_have_been_before_the_choice_was_recorded():

@@ -24,7 +24,7 @@ from jaxrl.training.trainer import count_of, step_size
 from jaxrl.tuning.choice import PLAIN, Tuning, current, variants
 from jaxrl.tuning.devices import free_devices, worth_splitting
 
-TUNED = ("tuning", "precision", "devices")  # what `jaxrl bench --tune` decides
+TUNED = ("tuning", "devices")  # what `jaxrl bench --tune` decides
 
 
 def devices_for(config: Config, runs: list[Run], steps: float | None = None) -> int:
@@ -82,8 +82,6 @@ def with_choices_recorded(config: Config, devices: list[int]) -> Config:
 def without_choices(table: Mapping[str, Any]) -> dict[str, Any]:
     """A stored config, with what `with_choices_recorded` wrote left open again."""
     chosen = ["tuning", "auto_devices", *["devices"] * (table.get("auto_devices") is True)]
-    if table.get("precision") == "float32":
-        chosen.append("precision")
     return {name: value for name, value in table.items() if name not in chosen}
 
 
@@ -123,10 +121,10 @@ def with_winner(config: Config) -> Config:
     is_open = config.run.tuning is None and current() != PLAIN and jax.process_count() == 1
     if not is_open or not (path := _winner_path(config)).exists():
         return config
-    known = settings_of(type(config.run)) | settings_of(type(config.prototype))
+    known = settings_of(type(config.run))
     stored = read_config(path)
     try:
-        winner = parse_values({name: known[name] for name in TUNED if name in known}, stored)
+        winner = parse_values({name: known[name] for name in TUNED}, stored)
     except BadInput as error:
         raise BadInput(f"{path} is damaged. {error} Remove it, or tune again.") from None
     winner = {name: value for name, value in winner.items() if name not in config.given}

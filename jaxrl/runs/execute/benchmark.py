@@ -9,10 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import psutil
 from jax import Array
 
 from jaxrl import spaces
+from jaxrl.learning.fit import weights_of
 from jaxrl.learning.wrapper import AgentWrapper
 from jaxrl.runs.config.layers import Config, Run
 from jaxrl.runs.config.plan import Placement, list_runs, place
@@ -26,7 +28,7 @@ from jaxrl.tuning.compiler import compiler_options
 from jaxrl.tuning.kernels import count_kernels
 from jaxrl.tuning.launches import count_launches, program_bytes
 from jaxrl.tuning.memory import separate_memories
-from jaxrl.types import AgentState, Metrics, PyTree, Scored, Spec, TimeStep, TrainState
+from jaxrl.types import AgentState, Metrics, PyTree, Scored, Spec, TimeStep
 
 _TRIAL_SECONDS = 1.0
 
@@ -61,10 +63,10 @@ class Stopwatch:
         began = time.perf_counter()
         self.program = _program(runs, devices, wrapper)
         self.program.start_compiling()
-        self.start = self.program.init()
-        names = self.program.metric_names(self.start)
+        start = self.program.init()
+        names = self.program.metric_names(start)
         self.totals = Totals.empty(len(runs), len(names))
-        self.placed = self.program.place(self.start)
+        self.placed = self.program.place(start)
         self.program.compile(self.placed, self.totals)
         self.compile_seconds = time.perf_counter() - began
 
@@ -76,8 +78,15 @@ class Stopwatch:
         steps = self.program.env_steps(self.placed) - before
         return int(steps.sum()), time.perf_counter() - began
 
-    def state(self) -> TrainState:
-        return self.program.fetch(self.placed)
+    def step(self, iteration: int, total: int) -> None:
+        """Runs one iteration of a run of `total`."""
+        span = (iteration, iteration + 1, total)
+        self.placed, _ = self.program.run(self.placed, self.totals, span)
+
+    def weights(self) -> np.ndarray:
+        """Those of all runs, as one vector."""
+        arrays = self.program.sharding.gather(weights_of(self.placed.agent.shared))
+        return np.concatenate([np.ravel(x) for x in arrays], dtype=np.float64)
 
     def calibrate(self) -> int:
         """How many iterations take about a second."""
