@@ -134,6 +134,46 @@ def test_each_run_is_tracked_and_a_resumed_one_goes_on(name, tmp_path, capsys):
     assert wanted.items() <= bad["settings"].items()
 
 
+@pytest.fixture
+def trial(monkeypatch, request):
+    """The variables that `wandb agent` sets, and the id that it chose for the run."""
+    import wandb
+
+    wandb.teardown()
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    monkeypatch.setenv("WANDB_RUN_ID", name := request.node.name[-20:])
+    yield name
+    wandb.teardown()
+
+
+def test_under_wandb_agent_every_run_is_tracked_by_its_real_id(trial, tmp_path, capsys):
+    for steps in (50, 100):
+        tracked = opened("wandb", tmp_path)
+        tracked.write(rows(steps, 1.0, 2.0))
+        assert [each.run.sweep_id for each in tracked.open.values()] == ["sweep", None]
+        tracked.close()
+    assert "failed" not in capsys.readouterr().err
+    ids = json.loads((tmp_path / "wandb-runs.json").read_text())
+    assert ids["0"] == trial
+    assert {path.stem for path in tmp_path.rglob("*.wandb")} == {f"run-{x}" for x in ids.values()}
+    returns = [run["returns"] for run in stored("wandb", tmp_path)]
+    assert returns == [[(50, 1.0), (100, 1.0)], [(50, 2.0), (100, 2.0)]]
+    later = opened("wandb", tmp_path / "later")
+    later.write(rows(50, 3.0))
+    assert later.open[0].id != trial
+    later.close()
+
+
+def test_under_wandb_agent_a_run_that_the_user_opened_is_left_alone(trial, tmp_path, capsys):
+    import wandb
+
+    with wandb.init(dir=tmp_path):
+        tracked = opened("wandb", tmp_path / "run")
+        tracked.write(rows(50, 1.0))
+        tracked.close()
+    assert [run["returns"] for run in stored("wandb", tmp_path / "run")] == [[(50, 1.0)]]
+
+
 def test_the_flag_tracks_a_run_and_its_extension(tmp_path):
     folder, env = tmp_path / "run", ["--env", tiny.ENV]
     flags = tiny.as_flags(steps=480, track="mlflow")

@@ -5,6 +5,7 @@
 """
 
 import contextlib
+import functools
 import importlib.util
 import json
 import math
@@ -14,7 +15,7 @@ import time
 import tomllib
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from jaxrl.errors import BadInput, unknown
 from jaxrl.runs.config.layers import Config, Run
@@ -28,24 +29,37 @@ Numbers = dict[str, float]
 
 
 class WandbRun:
-    """A run in the project WANDB_PROJECT. Its local files go in the run folder, or WANDB_DIR."""
+    """A run in the project WANDB_PROJECT. Its local files go in the run folder, or WANDB_DIR.
+
+    `wandb agent` and `wandb launch` assign one id to the whole trial. The first run takes it.
+    """
+
+    opened: ClassVar[set[str]] = set()  # the ids of this process's runs
 
     def __init__(
         self, known: str | None, name: str, settings: dict[str, Any], folder: Folder
     ) -> None:
         import wandb
 
-        self.id, defaults = known or uuid.uuid4().hex, wandb.setup().settings
-        self.run = wandb.init(
-            id=self.id,
+        defaults = wandb.setup().settings
+        trial = defaults.run_id if defaults.sweep_id or defaults.launch else None
+        taken = {*self.opened, wandb.run and wandb.run.id}
+        start = functools.partial(
+            wandb.init,
             resume="allow" if known else None,
             reinit="create_new",
-            project=defaults.project or _PROJECT,
             group=defaults.run_group or folder.path.resolve().name,
             name=name,
             dir=os.environ.get("WANDB_DIR") or folder.path.resolve(),
             settings=wandb.Settings(console="off", quiet=True),  # the runs share one console
         )
+        if trial and (known == trial if known else trial not in taken):
+            self.run = start()
+        else:
+            with _outside_the_trial(defaults):
+                self.run = start(id=known or uuid.uuid4().hex, project=defaults.project or _PROJECT)
+        self.id = self.run.id
+        self.opened.add(self.id)
         self.run.config.update(settings, allow_val_change=True)
         self.run.define_metric("*", step_metric="env_steps")
 
@@ -55,6 +69,17 @@ class WandbRun:
     def end(self, status: str, steps: int, numbers: Numbers) -> None:
         self.run.summary.update({**numbers, "status": status})
         self.run.finish(exit_code=int(status in ("diverged", "interrupted")))
+
+
+@contextlib.contextmanager
+def _outside_the_trial(defaults: Any) -> Iterator[None]:
+    """While its own settings name a sweep or a launch, wandb ignores any id that it is given."""
+    sweep, launch = defaults.sweep_id, defaults.launch
+    defaults.sweep_id, defaults.launch = None, False
+    try:
+        yield
+    finally:
+        defaults.sweep_id, defaults.launch = sweep, launch
 
 
 class MlflowRun:
