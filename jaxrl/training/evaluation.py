@@ -17,7 +17,7 @@ from jaxrl.training.checks import check_kinds
 from jaxrl.training.collectors import collector_for
 from jaxrl.training.keys import Use
 from jaxrl.training.persistent import persistent, share_persistent
-from jaxrl.training.rollout import Play, act, empty_memories, noise, tally
+from jaxrl.training.rollout import Play, act, empty_memories, empty_sums, noise, tally
 from jaxrl.tuning.memory import device_memory, size_in_bytes
 from jaxrl.types import Agent, AgentState, Env, PyTree, Scored, TimeStep, TrainState
 
@@ -57,6 +57,7 @@ def evaluate(
 
     Returns:
         "return", "length" and the environment's own figures, such as "success", each [episodes].
+        For a team, "return" is the mean over agents, and "agent_N_return" is each one's own.
     """
     episodes = EPISODES.parse(episodes)
     check_playable(agent, state.agent, env, episodes)
@@ -113,8 +114,8 @@ def begin(agent: Agent, env: Env, key: Array, episodes: int, trained: PyTree) ->
     key = jax.random.fold_in(keys.from_user(key), 0)  # not the starts that training had
     starts = keys.per_env(key, Use.START, jnp.arange(episodes))
     env_state, timestep = collector_for(env).reset(starts, 1.0)
-    zeros, over = jnp.zeros(episodes, jnp.float32), jnp.zeros(episodes, bool)
-    figures, _ = tally({"return": zeros, "length": zeros}, over, timestep)
+    over = jnp.zeros(episodes, bool)
+    figures, _ = tally(empty_sums(timestep), over, timestep)
     play = share_persistent(env_state, trained), timestep
     return Games(
         play, empty_memories(agent, env, episodes), figures, over, jnp.zeros((), jnp.int32)

@@ -5,12 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxrl.training.keys import Use, per_env
 from jaxrl.tuning.scans import episode_sums
 from jaxrl.types import Actors, Agent, AgentState, Env, PyTree, Scored, Spec, TimeStep, Trajectory
 
 Play = tuple[PyTree, TimeStep]  # the environments' states and their latest rows
+_NO_FIGURES = ("reward", "agent_rewards", "game_over")  # these stats are read in other ways
 
 
 def padded_to(agent: Agent, spec: Spec) -> int | None:
@@ -57,23 +59,34 @@ def window(
     return Actors(env_state, timestep, memory, episode), trajectory
 
 
+def empty_sums(timestep: TimeStep) -> dict[str, Array]:
+    """The sums of episodes that have just begun, one for each of these rows."""
+    return {name: jnp.zeros(timestep.last.shape, jnp.float32) for name in _terms(timestep)}
+
+
 def tally(
     episode: dict[str, Array], valid: Array, after: TimeStep
 ) -> tuple[dict[str, Array], Array]:
     """Adds one transition to each episode. Returns all its figures, and whether it is over."""
-    stats = {k: v for k, v in after.stats.items() if k not in ("reward", "game_over")}
-    figures = {
-        "return": episode["return"] + jnp.where(valid, after.score, 0),
-        "length": episode["length"] + valid,
-        **stats,
-    }
-    return jax.tree.map(lambda x: x.astype(jnp.float32), figures), valid & after.game_over
+    stats = {k: v for k, v in after.stats.items() if k not in _NO_FIGURES}
+    sums = {name: episode[name] + jnp.where(valid, x, 0) for name, x in _terms(after).items()}
+    return jax.tree.map(lambda x: x.astype(jnp.float32), sums | stats), valid & after.game_over
+
+
+def _terms(row: TimeStep) -> dict[str, ArrayLike]:
+    """What a row adds to its episode. In a team, each agent also has a return of its own."""
+    rewards = row.stats.get("agent_rewards", row.reward)
+    each = jnp.unstack(rewards, axis=-1) if rewards.ndim > row.last.ndim else ()
+    return {"return": row.score, "length": 1} | {f"agent_{i}_return": x for i, x in enumerate(each)}
 
 
 def _tally_window(episode: dict[str, Array], steps: TimeStep) -> tuple[Any, Array, Any]:
     after = jax.tree.map(lambda x: x[1:], steps)
     figures, ended = tally(dict.fromkeys(episode, jnp.float32(0)), ~steps.last[:-1], after)
-    carried = dict(episode)
-    for name in sorted(episode.keys() - after.stats):  # an environment's own figure is no sum
-        figures[name], carried[name] = episode_sums(episode[name], figures[name], ended)
-    return carried, ended, figures
+    summed = sorted(episode.keys() - after.stats)  # an environment's own figure is no sum
+    if not summed:
+        return episode, ended, figures
+    starts, terms = (jnp.stack([each[name] for name in summed]) for each in (episode, figures))
+    sums, carried = jax.vmap(episode_sums, (0, 0, None))(starts, terms, ended)
+    figures |= dict(zip(summed, sums, strict=True))
+    return episode | dict(zip(summed, carried, strict=True)), ended, figures
