@@ -64,7 +64,8 @@ class TimeStep(struct.PyTreeNode):
 
     `stats` are scalars that are reported per episode. "reward", if present, is summed into the
     return in place of `reward`; "game_over", if present, closes an episode's statistics in place
-    of `last`; any other, such as "success", is read from the row that closes them.
+    of `last`; any other, such as "success", is read from the row that closes them. In a team,
+    "agent_rewards" [A], if present, is summed into each agent's own return in place of `reward`.
     """
 
     obs: PyTree  # [*A, ...]

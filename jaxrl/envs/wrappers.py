@@ -125,7 +125,9 @@ class TransformReward(EnvWrapper):
 
     @property
     def blank_stats(self) -> dict[str, np.ndarray]:
-        return {**super().blank_stats, "reward": np.zeros((), np.float32)}
+        agents = self.spec.agents
+        each = {} if agents is None else {"agent_rewards": np.zeros(agents, np.float32)}
+        return {**super().blank_stats, "reward": np.zeros((), np.float32), **each}
 
     def reset(self, key: Array, progress: ArrayLike) -> Play:
         state, timestep = self.env.reset(key, progress)
@@ -162,8 +164,9 @@ class ActionRepeat(EnvWrapper):
                 if name in after.labels
             }
             after = after.replace(reward=before.reward + after.reward, labels=labels)
-            if "reward" in after.stats:
-                after = after.replace(stats={**after.stats, "reward": before.score + after.score})
+            raw = {"reward", "agent_rewards"} & after.stats.keys()
+            sums = {name: before.stats[name] + after.stats[name] for name in sorted(raw)}
+            after = after.replace(stats=after.stats | sums)
             return optax.tree.where(before.last, play, (stepped, after)), None
 
         keys = jax.random.split(key, self.times)
@@ -269,4 +272,5 @@ def random_action(spec: Spec, key: Array, mask: Array | None) -> Array:
 
 
 def _with_raw_reward(timestep: TimeStep) -> TimeStep:
-    return timestep.replace(stats={**timestep.stats, "reward": timestep.score})
+    each = {"agent_rewards": timestep.reward} if timestep.reward.ndim > timestep.last.ndim else {}
+    return timestep.replace(stats={**each, **timestep.stats, "reward": timestep.score})

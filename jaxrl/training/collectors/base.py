@@ -4,14 +4,13 @@ import abc
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl.training import keys
 from jaxrl.training.keys import Use
 from jaxrl.training.persistent import share_persistent
-from jaxrl.training.rollout import Play, empty_memories
+from jaxrl.training.rollout import Play, empty_memories, empty_sums
 from jaxrl.types import Actors, Agent, AgentState, Env, PyTree, TrainState, Trajectory
 
 Carry = TypeVar("Carry")
@@ -37,8 +36,7 @@ class Collector(abc.ABC):
         """New episodes and empty memories for the environments with these global indices."""
         state, timestep = self.reset(keys.per_env(keys.from_user(key), Use.START, indices), 0.0)
         memory = empty_memories(agent, self.env, len(indices))
-        episode = {name: jnp.zeros(len(indices), jnp.float32) for name in ("return", "length")}
-        return Actors(share_persistent(state, state), timestep, memory, episode)
+        return Actors(share_persistent(state, state), timestep, memory, empty_sums(timestep))
 
     @abc.abstractmethod
     def collect(
