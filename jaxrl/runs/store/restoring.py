@@ -55,6 +55,9 @@ def from_parts(
             EXPERIENCE: _with_replays_resized(parts[EXPERIENCE], template, layout, warn)
         }
 
+    if "episode/length" in parts.get(ENVIRONMENTS, {}):
+        parts = parts | {ENVIRONMENTS: _with_agent_returns(parts[ENVIRONMENTS], pieces)}
+
     def stored(piece: Piece) -> Any:
         array = parts.get(piece.part, {}).get(former.get(piece.name, piece.name) + piece.slot)
         return array if array is not None and array.shape[1:] == piece.shape else None
@@ -109,6 +112,16 @@ def _with_replays_resized(
             if not is_whole:
                 warn("The replay is smaller now, and keeps only its newest rows.")
     return arrays
+def _with_agent_returns(
+    arrays: dict[str, np.ndarray], pieces: list[Piece]
+) -> dict[str, np.ndarray]:
+    """Format 2 did not sum each agent's return, so an episode under way has NaN for those."""
+    unknown = np.where(arrays["episode/length"] > 0, np.nan, 0)
+    return {
+        piece.name: np.zeros((len(unknown), *piece.shape)) if "stats" in piece.name else unknown
+        for piece in pieces
+        if piece.name.startswith(("episode/agent_", "timestep/stats/agent_rewards"))
+    } | arrays
 
 
 def _check_policy(
