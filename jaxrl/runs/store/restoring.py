@@ -112,6 +112,8 @@ def _with_replays_resized(
             if not is_whole:
                 warn("The replay is smaller now, and keeps only its newest rows.")
     return arrays
+
+
 def _with_agent_returns(
     arrays: dict[str, np.ndarray], pieces: list[Piece]
 ) -> dict[str, np.ndarray]:
