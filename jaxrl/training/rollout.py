@@ -77,7 +77,8 @@ def _terms(row: TimeStep) -> dict[str, ArrayLike]:
     """What a row adds to its episode. In a team, each agent also has a return of its own."""
     rewards = row.stats.get("agent_rewards", row.reward)
     each = jnp.unstack(rewards, axis=-1) if rewards.ndim > row.last.ndim else ()
-    return {"return": row.score, "length": 1} | {f"agent_{i}_return": x for i, x in enumerate(each)}
+    agents = {f"agent_{number}_return": x for number, x in enumerate(each)}
+    return {"return": row.score, "length": 1, **agents}
 
 
 def _tally_window(episode: dict[str, Array], steps: TimeStep) -> tuple[Any, Array, Any]:
