@@ -53,13 +53,13 @@ class IC3Net(ScalingLearner):
     anneal_entropy: bool = static(False, "Lower the entropy bonus linearly to 0 over the run.")
     standardize_advantages: bool = static(True, "Give each batch's advantages mean 0, variance 1.")
     alive_mask: Literal["after", "before"] = static(
-        "after", "Train on an action if its agent is alive after it, or before it."
+        "before", "Train on an action if its agent is alive after it, or before it."
     )
     hidden_size: int = static(64, "The width of the encoding, the state and the messages.", low=1)
     init_scale: float = traced(1.0, "Multiplies the first weights of all but the heads.", above=0)
     memory: CellKind = static("lstm", "The recurrent cell; none is the feed-forward form.")
     detach_gap: int | None = static(10, "Cut the gradient through time every so many steps.", low=1)
-    reset_slots: bool = static(False, "Give an agent that takes over a slot an empty memory.")
+    reset_slots: bool = static(True, "Give an agent that takes over a slot an empty memory.")
     communicate: bool = static(True, "Exchange messages.")
     gate: Literal["learned", "open", "none"] = static(
         "learned", "Who talks: those who choose to, all from the second step on, or all always."
