@@ -10,6 +10,7 @@ from jax import Array
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxrl import spaces
+from jaxrl.envs.privileged import PRIVILEGED
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import check_divides
 from jaxrl.learning.replay import replays_in
@@ -41,6 +42,11 @@ def check(agent: Agent, env: Env, devices: int = 1) -> None:
         raise BadInput("This agent needs a multi-agent environment. For one agent use ppo or a2c.")
     if spec.agents is not None and not agent.plays_teams:
         raise BadInput(f"This environment has {spec.agents} agents, so it needs ic3net or ppo.")
+    if (hidden := spec.constants.get(PRIVILEGED)) and not hasattr(agent, "privileged"):
+        raise BadInput(
+            f"The entry {hidden[0]} is for a critic alone, but this agent would act on it. Use "
+            "ppo or sac, or give the environment the option actor_sees_privileged=true."
+        )
     length, count = agent.batch_shape(spec)
     check_divides(count, "environments", devices, "devices")
     if (horizon := padded_to(agent, spec)) is not None:

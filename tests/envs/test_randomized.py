@@ -208,3 +208,12 @@ def test_only_the_critic_sees_the_draws_unless_the_actor_is_shown_them(shown):
     state = jax.eval_shape(lambda: jaxrl.agents.PPO(hidden_sizes=(7,)).init(spec, KEY))
     shapes = {x.shape for x in jax.tree.leaves(state)}
     assert shapes & {(4, 7), (6, 7)} == {(6 if shown else 4, 7), (6, 7)}
+
+
+def test_an_agent_with_no_critic_of_its_own_is_shown_the_draws_only_on_request():
+    drawing = make_env("CartPole-v1", randomize=POLE, observe_randomized=True)
+    with pytest.raises(BadInput, match="actor_sees_privileged=true"):
+        jaxrl.init(jaxrl.agents.PQN(), drawing, KEY)
+    shown = make_env(drawing, actor_sees_privileged=True)
+    state = jax.eval_shape(lambda: jaxrl.init(jaxrl.agents.PQN(hidden_sizes=(7,)), shown, KEY))
+    assert (6, 7) in {x.shape for x in jax.tree.leaves(state.agent)}

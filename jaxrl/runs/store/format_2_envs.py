@@ -47,6 +47,15 @@ def migrated(table: Table, path: Path) -> Table:
     return table | ({"env_options": options} if options else {})
 
 
+def for_agent(table: Table, env: str, agent: object) -> Table:
+    """An agent with no critic of its own acted on Playground's privileged entries."""
+    options = table.get("env_options", {})
+    if hasattr(agent, "privileged") or not isinstance(options, dict):
+        return table
+    shown = {"env_options": {"actor_sees_privileged": True} | options}
+    return table | shown if env.startswith("playground:") else table
+
+
 def _keep_repeats(table: Table, sweep: Table, own: int) -> None:
     def total(asked: Any) -> Any:
         return asked * own if type(asked) is int else asked
