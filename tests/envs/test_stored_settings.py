@@ -6,6 +6,7 @@ import pytest
 import tomli_w
 
 from jaxrl import make_env
+from jaxrl.agents import PPO
 from jaxrl.runs.config.layers import read_config, resolve
 from jaxrl.settings import static
 from tests.probes import Clock
@@ -31,6 +32,23 @@ def test_of_a_users_code_only_what_was_passed_is_recorded(source, monkeypatch):
     config = resolve("ppo", source, flags={"env_options": passed})
     text = config.with_env_defaults(config.make_env({})).to_toml()
     assert TOKEN not in text and tomli_w.dumps(passed) in text
+
+
+class Connected(PPO):
+    token: str = static(TOKEN, "The teacher's password.")
+
+
+@pytest.mark.parametrize("agent", [Connected, Connected(), f"{__name__}:Connected"], ids=range(3))
+def test_the_text_of_a_users_agent_is_recorded_only_if_it_was_passed(agent):
+    assert TOKEN not in resolve(agent, "CartPole-v1").to_toml()
+    assert 'token = "mine"' in resolve(agent, "CartPole-v1", flags={"token": "mine"}).to_toml()
+
+
+@pytest.mark.parametrize(("agent", "shown"), [("feudal", True), ("ppo", None)])
+def test_an_older_agent_with_no_critic_of_its_own_sees_what_it_saw(agent, shown, tmp_path):
+    table = stored(tmp_path, agent=agent, env="playground:Go1JoystickFlatTerrain")
+    config = resolve(None, None, file=table, tuned=False)
+    assert config.env_options.get("actor_sees_privileged") is shown
 
 
 def test_what_an_object_was_given_is_recorded():

@@ -103,8 +103,9 @@ class Config:
         return make_env(self.env_source, **self.env_arguments(overrides))
 
     def to_toml(self) -> str:
-        unused = _unused(self.values, self.sweep)
-        values = {name: value for name, value in self.values.items() if name not in unused}
+        secret = naming.own_text_defaults(type(self.prototype), self.values)
+        left_out = {*_unused(self.values, self.sweep), *secret}
+        values = {name: value for name, value in self.values.items() if name not in left_out}
         tables = {"env_options": self.env_options, "env_defaults": self.env_defaults}
         tables["sweep"] = self.sweep  # the last, so that a file without it is known to be cut short
         table = {"format": FORMAT, "agent": self.agent, "env": self.env, **values, **tables}
@@ -166,7 +167,7 @@ def resolve(
     if isinstance(agent, str) and written_agent not in (None, agent) and not renamed:
         raise BadInput(f"The config is for {written_agent}, not {agent}. Name that agent instead.")
     if file.pop("format", FORMAT) < 3:
-        file = _with_former(file, type(prototype))
+        file = format_2_envs.for_agent(_with_former(file, type(prototype)), env_name, prototype)
 
     groups = known_settings(type(prototype)).values()
     known = {name: setting for group in groups for name, setting in group.items()}

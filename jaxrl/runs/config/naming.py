@@ -1,7 +1,8 @@
 """The names under which a config holds its agent and environment, and which may be trusted."""
 
 import inspect
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, get_args
 
 import jax
 
@@ -72,6 +73,17 @@ def lineage(cls: type[Agent]) -> tuple[str | None, set[str]]:
             return names[parent], declared
         declared |= set(inspect.get_annotations(parent))
     return None, declared
+
+
+def own_text_defaults(cls: type[Agent], values: Mapping[str, Any]) -> list[str]:
+    """The settings of a user's class that hold a default which is text, and may be a secret."""
+    declared = lineage(cls)[1]
+    return [
+        name
+        for name, setting in settings_of(cls).items()
+        if name in declared and str in (setting.kind, *get_args(setting.kind))
+        if isinstance(setting.default, str) and values.get(name) == setting.default
+    ]
 
 
 def env_name(env: Any) -> str:

@@ -6,11 +6,13 @@ from typing import Any
 
 from jaxrl.errors import BadInput
 from jaxrl.runs.config.layers import Config, migrated
+from jaxrl.runs.config.naming import own_text_defaults
 from jaxrl.runs.store import format_2
 from jaxrl.runs.store.checkpoints import CONFIG, Checkpoints, Saved
 from jaxrl.runs.store.folder import Folder
 from jaxrl.runs.store.metrics import read_metrics
 from jaxrl.runs.store.summary import read_summary
+from jaxrl.types import Agent
 
 _FREE = ("format", "steps", "devices", "auto_devices", "track")  # `resume` changes these itself
 
@@ -70,7 +72,7 @@ def _is_reordered(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     return any(x != y and y in old[k] for k in old for x, y in zip(old[k], new[k], strict=True))
 
 
-def flat_settings(table: Mapping[str, Any], agent: type) -> dict[str, Any]:
+def flat_settings(table: Mapping[str, Any], agent: type[Agent]) -> dict[str, Any]:
     """What a table from `read_config` says of a run with this class of agent."""
     flat = format_2.former_settings(agent) if "format" in table else {}
     for name, value in table.items():
@@ -79,7 +81,8 @@ def flat_settings(table: Mapping[str, Any], agent: type) -> dict[str, Any]:
         elif name != "env_defaults":
             flat |= {f"{name}.{key}": each for key, each in value.items()}
     spelled = {name.replace("-", "_"): value for name, value in flat.items()}
-    return {name: value for name, value in spelled.items() if name not in _FREE}
+    unrecorded = {*_FREE, *own_text_defaults(agent, spelled)}
+    return {name: value for name, value in spelled.items() if name not in unrecorded}
 
 
 def check_not_deleted(folder: Folder, groups: list[list[int]]) -> None:
