@@ -151,13 +151,6 @@ def test_load_env_gives_each_runs_options_and_wrappers(tmp_path):
         runs.load_env(tmp_path, run=4)
 
 
-def test_huge_rewards_are_mentioned_once(tmp_path, capsys):
-    short = {"steps": 144, "memory": "none", "normalize_rewards": False, "tensorboard": False}
-    train(tmp_path, env="tests.probes:Clock", env_options={"reward": 1e8, "limit": 1}, **short)
-    told = capsys.readouterr().err
-    assert told.count("use --normalize-rewards") == 1
-
-
 def test_an_ordinary_run_gets_no_advice(tmp_path, capsys):
     train(tmp_path, callback=raising(runs.Stop, 6))
     assert capsys.readouterr().err == ""

@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike
 from jaxrl.errors import BadInput
 from jaxrl.runs.config.plan import Placement, stage_programs
 from jaxrl.runs.config.seeding import seeded
-from jaxrl.runs.execute import advice
 from jaxrl.runs.execute.beginning import beginning, clear_after
 from jaxrl.runs.execute.resident import Resident
 from jaxrl.runs.execute.session import Session
@@ -255,7 +254,6 @@ class Group:
             for index in np.flatnonzero(logged)
         ]
         self.session.log(rows, steps_per_second)
-        self.session.advise(advice.on_rewards(self.session.config, self.runs, means))
 
     def _save(self, resident: Resident) -> None:
         if self.progress.update == self.saved_update:

@@ -85,7 +85,8 @@ def run(
         resolved = resolved.with_env_defaults(runs[0].env)
         session = Session(resolved, folder, Display(quiet), callback, resolved.run.track)
         check_sources(session, groups)
-        session.advise(on_replaced_settings(resolved))
+        if advice := on_replaced_settings(resolved):
+            session.warn(advice)
         return _execute(session, runs, groups, is_new=True)
 
 

@@ -30,7 +30,6 @@ class Session:
     tracking: Tracking | None = None
     stop: threading.Event = dataclasses.field(default_factory=threading.Event)
     raised: Exception | None = None  # by the callback
-    advised: set[str] = dataclasses.field(default_factory=set)
 
     @functools.cached_property
     def config_text(self) -> str:
@@ -45,12 +44,6 @@ class Session:
     def source(self) -> Source:
         assert self.config.run.init_from is not None
         return Source(self.config.run.init_from, self.warn)
-
-    def advise(self, advice: dict[str, str]) -> None:
-        """Says the first that comes up on each topic."""
-        for topic in advice.keys() - self.advised:
-            self.advised.add(topic)
-            warn(advice[topic])
 
     def log(self, rows: list[Row], steps_per_second: float) -> None:
         """An exception from the callback asks for a stop, and waits until the run is saved."""
