@@ -1,4 +1,7 @@
-"""Every call and command that worked in the release still does. surface.json is never edited."""
+"""Every call and command that worked in the release still does. surface.json is never edited.
+
+A default may change: test_former_defaults.py checks that `--preset 0.2` restores it.
+"""
 
 import importlib
 import json
@@ -42,8 +45,8 @@ def breaks(old, new):
     if (new_order if has_rest else new_order[: len(order)]) != order:
         found.append(f"the order was {order}, and is {new_order}")
     for name, default in new_defaults.items():
-        if defaults.get(name) and default != defaults[name]:
-            found.append(f"the default of {name} was {defaults[name]}, and is {default or 'gone'}")
+        if defaults.get(name) and not default:
+            found.append(f"{name} has lost its default")
         if name not in defaults and not default and not name.startswith("*"):
             found.append(f"{name} is new and has no default")
     return found
@@ -54,6 +57,9 @@ def choices(text):
 
 
 def flag_holds(old, new):
+    if not new:
+        return False
+    old, new = (text.partition("(default:")[0] for text in (old, new))
     if old.startswith("{") and new.startswith("{"):
         return choices(old) <= choices(new) and old.partition("}")[2] == new.partition("}")[2]
     return old == new.replace("NAME,NAME", "N,N")  # a placeholder in the help
@@ -106,7 +112,7 @@ def test_environments_keep_their_options():
         ("x b=1 * c=2", False),
         ("a / b=1 * c=2", False),
         ("a * b=1 c=2", False),
-        ("a b=5 * c=2", False),
+        ("a b=5 * c=2", True),
         ("a b * c=2", False),
         ("a b=1", False),
         ("a b=1 * c=2 d", False),
