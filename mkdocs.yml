@@ -45,6 +45,7 @@ nav:
       - changing.md
       - how-to/network.md
       - how-to/environment.md
+      - how-to/debug.md
       - how-to/sweep.md
       - how-to/cluster.md
       - adding-an-agent.md
@@ -62,6 +63,7 @@ nav:
       - agents/module-library.md
       - differences.md
   - Manual:
+      - units.md
       - environments.md
       - suites.md
       - runs.md
