@@ -1,6 +1,6 @@
-"""PPO's presets for MuJoCo and Atari, at their full length.
+"""PPO's presets for Atari, at their full length.
 
-    python experiments/ppo_on_envpool.py HalfCheetah-v4
+    python experiments/ppo_on_envpool.py Pong-v5
     python experiments/ppo_on_envpool.py Pong-v5 --preset small --seeds 1
 
 Only the seeds that experiments/results/envpool.csv lacks are trained, and a stopped run goes on.

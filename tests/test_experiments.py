@@ -17,7 +17,12 @@ def _scripts(monkeypatch):
 
 def test_the_manual_shows_the_stored_scores():
     scores = importlib.import_module("scores")
-    assert scores.table() in scores.PAGE.read_text()
+    assert [table for table in scores.tables() if table not in scores.PAGE.read_text()] == []
+
+
+def test_a_score_on_the_edge_rounds_alike_on_every_processor():
+    rows = [{"greedy": score} for score in ("73.00", "73.10", "57.40", "82.25")]
+    assert importlib.import_module("scores").cell(rows, spread=True) == "73.0 (57.4 to 82.2)"
 
 
 @pytest.mark.parametrize(("score", "steps"), [(5, 300), (8, math.inf)])
