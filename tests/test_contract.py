@@ -214,6 +214,7 @@ BROKEN = {
     ),
     "hidden": ("checkpoint", "resumed run differs", {"direction": with_a_count_on_the_host}),
     "idle": ("idle_rows", "after an episode's end", {"gradient": with_all_rows_valid}),
+    "units": ("test_units", "other units", {}),
     "cuda": ("accelerators", "callback|cuda", {"direction": on_a_gpu_only_the_host}),
     "export": ("exported", "acts otherwise", {"act": by_the_reward}),
 }
@@ -223,7 +224,7 @@ BROKEN = {
 def test_a_fault_is_caught(fault):
     word, message, members = BROKEN[fault]
     (check,) = [name for name in dir(Contract) if word in name]
-    case = contract(broken(**members)(), env=Clock(limit=3))
+    case = contract(broken(**members)(), env=Clock(limit=3), ignores_units=True)
     with pytest.raises((AssertionError, NotImplementedError, ValueError), match=message):
         getattr(case, check)()
 

@@ -44,7 +44,7 @@ class TestContract(Contract):
 @pytest.mark.parametrize(("terminal", "value"), [(True, 1), (False, 2)])
 @pytest.mark.learning
 def test_only_a_time_limit_is_bootstrapped(terminal, value):
-    agent = QUICK.replace(gamma=0.5, initial_temperature=1e-4)
+    agent = QUICK.replace(gamma=0.5, initial_temperature=1e-4, scale_rewards=False)
     _, metrics = jaxrl.train(agent, Steered(limit=1, terminal=terminal, blind=True), KEY, 4000)
     assert metrics["q_value"][-1] == pytest.approx(value, abs=0.05)
 
@@ -69,7 +69,7 @@ def test_it_acts_at_random_and_keeps_its_weights_until_it_has_enough_steps():
         states.append(jaxrl.iterate(agent, env, states[-1], 0.0)[0])
     models = [state.agent.shared["model"] for state in states]
     chex.assert_trees_all_equal(*models[:3])
-    assert models[3].params["log_temperature"] != 0
+    assert models[3].params["log_temperature"] != models[0].params["log_temperature"]
     keys = jax.random.split(KEY, 2000)
     row = env.reset(KEY, 0.0)[1]
     act = jax.vmap(lambda k: agent.act(states[2].agent, (), row, agent.noise(env.spec, k), False))
@@ -94,6 +94,7 @@ def test_transitions_come_from_all_written_rows_and_never_cross_an_end():
     [
         ({}, Clock(), "bounded Box"),
         ({}, Quiz(Box((1,))), "bounded Box"),
+        ({}, Quiz(Box((1,), low=-3.4e38, high=3.4e38)), "bounded Box"),
         ({"batch_size": 30}, Steered(), "30 transitions of batch_size do not divide into 4"),
         ({"replay_size": 19}, Steered(), "at least 20"),
         ({"replay_size": 2**31 - 1}, Quiz(Box((1,), low=0, high=1)), "GiB .* Lower replay_size"),
@@ -118,9 +119,32 @@ def test_privileged_entries_are_for_the_critics_alone():
 
 
 @pytest.mark.parametrize("wrapper", [NormalizeObservations, NormalizeRewards])
-def test_running_scales_are_refused(wrapper):
+def test_scaling_rows_before_the_replay_is_refused(wrapper):
     with pytest.raises(jaxrl.BadInput, match="replay would mix"):
-        jaxrl.init(wrapper(QUICK), Steered(), KEY)
+        jaxrl.init(wrapper(QUICK.replace(scale_observations=False)), Steered(), KEY)
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_target_sums_n_rewards_and_then_takes_the_lesser_critic_of_each_pair(terminal):
+    agent = QUICK.replace(gamma=0.5, n_step=3, critics=3, rollout_length=10, batch_size=200)
+    agent = agent.replace(scale_observations=False, scale_rewards=False, initial_temperature=1e-9)
+    env = Steered(limit=4, terminal=terminal)
+    state = jaxrl.init(agent, env, KEY)
+    replay = state.agent.per_env.add(jax.jit(collect)(agent, env, state, 0.0)[1])
+
+    def constant(critic, value):
+        return jax.tree.map(lambda x: jnp.full_like(x, value * (x.shape == (1,))), critic)
+
+    shared = state.agent.shared
+    target = {k: constant(x, 12 * (n + 1)) for n, (k, x) in enumerate(shared["target"].items())}
+    params = shared["model"].params
+    batch = jax.jit(lambda: agent.batch(env.spec, params, target, replay, KEY, None))()
+    later = (12 + 12 + 24) / 3
+    ending = later * (not terminal)
+    by_time = np.array([1.75 + later / 8, 1.75 + ending / 8, 1.5 + ending / 4, 1 + ending / 2])
+    times = np.int32(batch.obs[batch.valid, 0])
+    assert set(times) == {0, 1, 2, 3}
+    np.testing.assert_allclose(batch.targets[batch.valid], by_time[times], rtol=1e-5)
 
 
 def test_init_from_takes_no_temperature_for_a_weight(tmp_path):
