@@ -1,6 +1,6 @@
-"""The scores of IMPALA, PQN and SAC, on their presets.
+"""The scores of IMPALA and PQN on MinAtar, with their presets.
 
-    python experiments/baselines.py [--methods pqn] [--envs Acrobot-v1]
+    python experiments/baselines.py [--methods pqn] [--envs Asterix-MinAtar]
 
 Only the seeds that experiments/results/baselines.csv lacks are trained.
 """
@@ -16,18 +16,12 @@ METHODS = {
     "impala": {"agent": "impala"},
     "impala-overlap": {"agent": "impala", "overlap": True},
     "pqn": {"agent": "pqn"},
-    "sac": {"agent": "sac"},
 }
+GAMES = ("Asterix", "SpaceInvaders", "Breakout", "Freeway")
 SEEDS = {
-    **{(x, env): 5 for x in list(METHODS)[:2] for env in ("CartPole-v1", "Breakout-MinAtar")},
-    ("pqn", "CartPole-v1"): 5,
-    ("pqn", "Acrobot-v1"): 5,
-    ("pqn", "Asterix-MinAtar"): 3,
-    ("pqn", "SpaceInvaders-MinAtar"): 3,
-    ("pqn", "Breakout-MinAtar"): 3,
-    ("pqn", "Freeway-MinAtar"): 3,
-    ("sac", "Pendulum-v1"): 5,
-    ("sac", "envpool:HalfCheetah-v4"): 1,
+    ("impala", "Breakout-MinAtar"): 5,
+    ("impala-overlap", "Breakout-MinAtar"): 5,
+    **{("pqn", f"{game}-MinAtar"): 3 for game in GAMES},
 }
 
 

@@ -22,6 +22,6 @@ class Penalised(PPO):
 
 if __name__ == "__main__":
     for task in ("CartPole-v1", "Acrobot-v1", "Pendulum-v1"):
-        runs.run("ppo", task, f"runs/change/ppo-{task}", seeds=10)
-        runs.run(Penalised, task, f"runs/change/penalised-{task}", seeds=10)
+        runs.run("ppo", task, f"runs/change/ppo-{task}", seeds=10, steps=100_000)
+        runs.run(Penalised, task, f"runs/change/penalised-{task}", seeds=10, steps=100_000)
     runs.compare("runs/change", "docs/images/change-ppo.png")

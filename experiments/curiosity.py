@@ -150,6 +150,7 @@ def doom(seeds: int) -> None:
     }
     shared = {"steps": 120_000, "num_envs": 8, "rollout_length": 64, "epochs": 2, "gamma": 0.95}
     shared |= {"shared_network": True, "torso": "a3c", "normalize_observations": True}
+    shared |= {"preset": "0.2"}  # the settings above were tuned from these
     against("doom", "doom:Maze", seeds, methods, **shared, eval_episodes=32, log_every=4096)
 
 

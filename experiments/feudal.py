@@ -73,7 +73,7 @@ def compare(name: str, options: argparse.Namespace) -> None:
 
 def equal_lstm(kind: type[A2C], feudal: Feudal, env: Env) -> A2C:
     """A2C on one torso and LSTM, whose width brings its weights closest to the feudal agent's."""
-    agent = kind(
+    agent = kind(**jaxrl.presets.settings("a2c", "0.2")).replace(  # the base of feudal's presets
         memory="lstm",
         shared_network=True,
         activation="relu",

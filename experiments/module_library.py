@@ -52,6 +52,7 @@ def digit_library(training: Examples, validation: Examples) -> TrainableLibrary:
 def compare(env: Any, out: Path, seeds: int, **settings: Any) -> list[dict[str, Any]]:
     """Trains the controller, and one that keeps choosing at random. Returns a row for each run."""
     sweep = {"learning_rate": [0.01, 0.0]}
+    settings["count_idle_steps"] = True
     summary = jaxrl.runs.run("librarian", env, out, seed=100, seeds=seeds, sweep=sweep, **settings)
     return [
         {

@@ -31,7 +31,9 @@ class Sleeper(gymnasium.Env):
 
 
 def prepared(env: Any, flags: dict[str, Any], overlap: bool = False) -> Stopwatch:
-    watch = Stopwatch(list_runs(resolve("ppo", env, flags=flags | {"overlap": overlap})), 1)
+    preset = None if "Pong" in str(env) else "0.2"  # as the Atari preset, which scales nothing
+    config = resolve("ppo", env, preset=preset, flags=flags | {"overlap": overlap})
+    watch = Stopwatch(list_runs(config), 1)
     watch.run(1)
     return watch
 

@@ -1,4 +1,4 @@
-"""Each suite's preset on one task, and what the loop costs beside the suite's own step.
+"""PPO on one task of each suite, and what the loop costs beside the suite's own step.
 
     python experiments/suites.py scores [--envs brax:inverted_pendulum] [--seeds 3]
     python experiments/suites.py overhead
@@ -39,14 +39,23 @@ TASKS = {
     "jaxmarl:MPE_simple_spread_v3": ("return", list(METHODS), 1),
     "pettingzoo:simple_spread": ("return", list(METHODS), 1),
 }
+BUDGETS = {  # of the tasks that have no preset
+    "brax:inverted_pendulum": 300_000,
+    "playground:CartpoleBalance": 1_500_000,
+    "navix:Navix-DoorKey-5x5-v0": 300_000,
+    "xminigrid:MiniGrid-DoorKey-5x5": 300_000,
+}
 ENVS, STEPS, PAIRS = 64, 128, 9
 
 
 def scores(name: str, options: argparse.Namespace) -> None:
     figure, methods, seeds = TASKS[name]
     trials = Trials("suites", options.runs, metrics=())
+    run = {"devices": 1} | (
+        {"steps": BUDGETS[name], "eval_episodes": 32} if name in BUDGETS else {}
+    )
     for method in methods:
-        trials.fill(name, method, options.seeds or seeds, **METHODS[method], devices=1)
+        trials.fill(name, method, options.seeds or seeds, **METHODS[method], **run)
     trials.report(name, methods, figure, "cpu_seconds")
 
 

@@ -1,6 +1,7 @@
 """A table of results that fills seed by seed, so that an experiment can stop, go on and grow.
 
 A seed that is in the table is never trained again. To repeat one, delete its row and its folder.
+Budgets count idle steps too, so that every seed takes the same number of updates.
 """
 
 import dataclasses
@@ -96,7 +97,7 @@ def _finish(folder: Path, agent: Any, env: str, **settings: Any) -> tuple[Row, i
     """The run's summary, and its CPU seconds if it was trained in one go."""
     start, is_new, summary = time.process_time(), not folder.exists(), folder / "summary.json"
     if is_new:
-        jaxrl.runs.run(agent, env, folder, **settings)
+        jaxrl.runs.run(agent, env, folder, count_idle_steps=True, **settings)
     elif not summary.exists() or _run(summary)["status"] in ("interrupted", "stopped"):
         jaxrl.runs.resume(folder, agent=agent, env=env)
     if (run := _run(summary))["status"] != "finished":

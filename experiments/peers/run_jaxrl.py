@@ -33,7 +33,8 @@ def configure(workload: Workload) -> Config:
         "sac": {"gradient_steps": steps, "replay_size": workload.replay, "random_steps": 0},
     }
     flags |= own[workload.agent] | {"learning_rate": LEARNING_RATE, "hidden_sizes": (64, 64)}
-    return resolve(workload.agent, workload.env, flags=flags, tuned=False)
+    # This preset scales nothing and has the SAC of 2018, so the work equals the peers'.
+    return resolve(workload.agent, workload.env, preset="0.2", flags=flags)
 
 
 def prepare(workload: Workload) -> Trial:
