@@ -88,3 +88,13 @@ def test_a_larger_total_keeps_the_finished_run_for_eval_and_export(
     assert capsys.readouterr().err == ""
     runs.resume(copy, env=ENV, quiet=True)
     assert list(copy.glob("steps-*")) == [kept]
+
+
+def test_a_run_that_finished_at_a_lowered_total_is_kept_too(tmp_path):
+    def stop(row):
+        raise runs.Stop
+
+    train(tmp_path, 8, log_every=8, callback=stop)
+    runs.resume(tmp_path, steps=16, quiet=True, **OWN)
+    runs.resume(tmp_path, steps=32, quiet=True, **OWN)
+    assert int(jaxrl.load(tmp_path / "steps-16", **OWN)[1].env_steps) == 16

@@ -20,7 +20,9 @@ def keep_if_extended(folder: Folder, steps: int, warn: Callable[[str], None]) ->
     """Comes before config.toml gets the total `steps`, though the user may have put it there."""
     if not (checkpoints := _checkpoints(folder)):
         return
-    totals = dict(_totals([folder.checkpoints / path / CONFIG for path in checkpoints]))
+    # Only each group's newest counts, since the one before may be from before a total was lowered.
+    found = _totals([folder.checkpoints / path / CONFIG for path in checkpoints])
+    totals = dict({path.parents[1]: (total, path) for total, path in found}.values())
     totals = totals or dict(_totals([folder.config]))  # format 1 has no copies
     if (then := max(totals, default=steps)) >= steps:
         return
