@@ -112,12 +112,15 @@ def test_init_from_takes_what_fits_and_starts_the_rest_anew(copy, tmp_path, caps
     train(out, env=Wider, init_from=copy, learning_rate=0, callback=raising(runs.Stop, 3))
     told, tuned = capsys.readouterr().err, saved(out)
     assert "anew: agent/model/policy/head/logits (kernel is (3, 3) here, (3, 2) there)\n" in told
-    weights = [name for name in source["policy"] if "/model/" in name and "logits" not in name]
+    weights = [name for name in source["policy"] if "/model/" in name]
+    weights = [name for name in weights if "logits" not in name and "/scales/" not in name]
     assert len(weights) > 4
     chex.assert_trees_all_equal(*([x["policy"][name] for name in weights] for x in (source, tuned)))
-    [steps], seen = tuned["progress"]["env_steps"], source["policy"]["normalize_observations/rows"]
+    rows = "agent/model/scales/observations/rows"
+    [steps], seen = tuned["progress"]["env_steps"], source["policy"][rows]
     assert steps <= 72
-    assert tuned["policy"]["normalize_observations/rows"] == seen + steps
+    assert tuned["policy"][rows] == seen + steps
+    assert tuned["policy"]["agent/model/scales/rewards/rows"] == steps
     assert tuned["policy"]["normalize_rewards/rows"] == steps
     assert {x.item() for name, x in tuned["optimizer"].items() if name.endswith(".count")} == {6}
     shutil.rmtree(copy)

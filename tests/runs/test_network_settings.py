@@ -32,6 +32,10 @@ def taken(agent, env="Pendulum-v1", **flags):
         ("ppo", "activation", "tanh"),
         ("a2c", "squash", True),
         ("ppo", "normalize_observations", True),
+        ("ppo", "scale_images", True),
+        ("sac", "observation_clip", 3.0),
+        ("ppo", "initial_std", 0.125),
+        ("pqn", "scale_rewards", False),
         ("ic3net", "comm_mode", "sum"),
         ("feudal", "horizon", 3),
         (Own, "gain", 2.0),
@@ -57,6 +61,13 @@ def test_another_value_that_was_asked_for_is_refused(agent, flags, tmp_path):
     with pytest.raises(BadInput, match=r"activation is tanh, but .* trained with relu"):
         runs.run(agent, "Pendulum-v1", tmp_path / "run", init_from=tmp_path, **flags)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_deviation_and_the_critics_units_give_way_to_the_user(tmp_path):
+    stored(tmp_path, "ppo", initial_std=0.125, scale_rewards=False, standardize_targets=False)
+    values = taken("ppo", initial_std=2.0, scale_rewards=True, init_from=str(tmp_path))
+    assert (values["initial_std"], values["scale_rewards"]) == (2.0, True)
+    assert not values["standardize_targets"]
 
 
 def test_a_users_setting_that_acting_does_not_read_may_differ(tmp_path):

@@ -81,7 +81,7 @@ class Transfer:
             for layer in wanted
             if layer not in self.taken
         ]
-        if not any(layer.partition("/")[0] == "agent" for layer in self.taken):
+        if not any(x.partition("/")[0] == "agent" and "/scales/" not in x for x in self.taken):
             raise BadInput(
                 f"None of the agent's weights in {self.path} fit: {', '.join(self.fresh[:3])}. "
                 "Give the agent and the network settings that its config.toml has."

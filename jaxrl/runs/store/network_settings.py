@@ -19,13 +19,16 @@ from jaxrl.training.collectors import collector_for
 _OF_THE_MODEL = ("model_history", "model_pools_events", "model_counts_sprites")
 _OF_THE_NETWORK = (
     *("normalize_observations", "normalize_observations_clip", "curiosity_activation"),
-    *("activation", "squash", "scale_observations", "scale_actions", "layer_norm"),
+    *("scale_observations", "scale_images", "observation_clip", "scale_actions"),
+    *("activation", "squash", "layer_norm"),
     *("communicate", "gate", "comm_passes", "share_weights", "comm_mode", "comm_mask_zero"),
     *("action_scale", "reset_slots"),
     *("horizon", "dilation", "absolute_goals", "normalize_percept"),
     *("depth", "full_rollout", "copy_model", "encode_backward", "event_scale", *_OF_THE_MODEL),
     *("gate_vision", "reader"),
 )
+# These decide only the policy's deviation and the critic's units, so a new task may want others.
+_UNLESS_GIVEN = ("initial_std", "scale_rewards", "normalize_rewards", "standardize_targets")
 
 
 def with_network_settings(config: Config) -> Config:
@@ -37,7 +40,8 @@ def with_network_settings(config: Config) -> Config:
     stored = flat_settings(table, kind) | planned_runs(folder, table)[0][1]
     known = {name: x for group in known_settings(kind).values() for name, x in group.items()}
     users = settings_of(kind).keys() - settings_of(AGENTS.get(lineage(kind)[0] or "", Learner))
-    ours = set(_OF_THE_NETWORK if config.run.init_from else _OF_THE_MODEL) - users
+    taken = {*_OF_THE_NETWORK, *(name for name in _UNLESS_GIVEN if name not in config.given)}
+    ours = (taken if config.run.init_from else set(_OF_THE_MODEL)) - users
     for name in filter(stored.__contains__, known):
         if name not in ours and not (name in users and config.run.init_from):
             continue
