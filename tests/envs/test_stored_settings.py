@@ -36,6 +36,7 @@ def test_of_a_users_code_only_what_was_passed_is_recorded(source, monkeypatch):
 
 class Connected(PPO):
     token: str = static(TOKEN, "The teacher's password.")
+    login: tuple[str, ...] = static(("me", TOKEN), "Its database's.")
 
 
 @pytest.mark.parametrize("agent", [Connected, Connected(), f"{__name__}:Connected"], ids=range(3))
@@ -55,7 +56,7 @@ def test_what_an_object_was_given_is_recorded():
     def recorded(env):
         return resolve("ppo", env).with_env_defaults(env).env_defaults
 
-    assert recorded(Remote(limit=7)) == {"limit": 7}
+    assert recorded(Remote(limit=7)) == {"limit": 7, "made_of": "Remote[(1,),()]"}
     assert recorded(make_env("CartPole-v1", gravity=5.0))["gravity"] == 5.0
 
 

@@ -82,7 +82,8 @@ def own_text_defaults(cls: type[Agent], values: Mapping[str, Any]) -> list[str]:
         name
         for name, setting in settings_of(cls).items()
         if name in declared and str in (setting.kind, *get_args(setting.kind))
-        if isinstance(setting.default, str) and values.get(name) == setting.default
+        if isinstance(default := setting.default, str | tuple)
+        if values.get(name) in (default, list(default))  # a file has lists
     ]
 
 
