@@ -139,14 +139,15 @@ def test_environment_objects_of_one_class_are_told_apart():
     for seed, env in enumerate(envs):
         config = resolve("ppo", env).with_env_defaults(env)
         stored = {"env": config.env, "env_defaults": config.env_defaults, "seed": seed}
-        made_up(HERE / str(seed), [10 + seed], **stored)
+        made_up(HERE / str(seed), [10 + seed], format=3, **stored)
     assert sorted(compare(".").scores["ppo"].values()) == [[10], [11], [12], [13, 14]]
 
 
 def test_an_option_that_leaves_the_score_alone_makes_no_other_task():
-    made_up(HERE / "old", [20], env="A")
-    made_up(HERE / "new", [20], env="A", seed=1, env_defaults={"g": 10.0})
-    made_up(HERE / "own", [20], env="A", env_options={"g": 10, "observe_randomized": True})
+    same = {"env": "A", "format": 3}
+    made_up(HERE / "old", [20], **same)
+    made_up(HERE / "new", [20], **same, seed=1, env_defaults={"g": 10.0})
+    made_up(HERE / "own", [20], **same, env_options={"g": 10, "observe_randomized": True})
     assert compare(".").scores == {
         "ppo": {"A": [20, 20]},
         "ppo env.observe_randomized=true": {"A": [20]},

@@ -9,7 +9,9 @@ import pytest
 import tomli_w
 
 from jaxrl import BadInput, load, runs
+from jaxrl.agents import PPO
 from jaxrl.runs.output import aggregates
+from jaxrl.runs.store.format_2 import former_settings
 from tests.made_up import made_up
 
 ENV = "tests.probes:Clock"
@@ -104,7 +106,23 @@ def test_evaluations_with_different_cuts_are_not_compared(sweep, trained):
 
 
 def test_each_task_may_have_its_own_cut_and_the_format_is_no_setting(tmp_path):
+    former = former_settings(PPO)
     made_up(tmp_path / "a", [20], env="A", eval_max_length=50)
     made_up(tmp_path / "b", [30], env="B", format=2)
-    made_up(tmp_path / "c", [40], env="B", seed=1, eval_max_length=100_000, format=3)
+    made_up(tmp_path / "c", [40], env="B", seed=1, eval_max_length=100_000, format=3, **former)
     assert runs.compare(tmp_path).scores == {"ppo": {"A": [20], "B": [30, 40]}}
+
+
+def test_a_budget_that_counted_idle_steps_is_not_the_same_budget(tmp_path):
+    made_up(tmp_path / "a", [20], format=3, count_idle_steps=True)
+    made_up(tmp_path / "b", [30], format=3, seed=1)
+    found = runs.compare(tmp_path)
+    assert list(found.iqm) == ["ppo count_idle_steps=true", "ppo count_idle_steps=false"]
+    assert "only ppo count_idle_steps=true counted idle steps" in " ".join(found.notes)
+
+
+@pytest.mark.parametrize(("env", "tasks"), [("A", 1), ("playground:PandaRobotiqPushCube", 2)])
+def test_an_action_repeat_of_1_is_the_default_unless_a_task_may_have_its_own(tmp_path, env, tasks):
+    made_up(tmp_path / "a", [20], env=env, format=3)
+    made_up(tmp_path / "b", [30], env=env, format=3, seed=1, action_repeat=1)
+    assert len(runs.compare(tmp_path).tasks) == tasks

@@ -148,9 +148,11 @@ def _doubts(cells: Cells, tasks: list[str]) -> list[str]:
     """What makes the comparison unfair or the intervals unsure."""
     notes, unequal = [], []
     for task in tasks:
-        budgets = [
-            (float(x[0].variant.settings["steps"]), m) for (m, t), x in cells.items() if t == task
-        ]
+        settings = {m: x[0].variant.settings for (m, t), x in cells.items() if t == task}
+        idle = [m for m, x in settings.items() if x["count_idle_steps"] == "true"]
+        if 0 < len(idle) < len(settings):
+            unequal.append(f"on {task}, only {', '.join(idle)} counted idle steps")
+        budgets = [(float(x["steps"]), m) for m, x in settings.items()]
         (least, poorest), (most, richest) = min(budgets), max(budgets)
         if least < most:
             unequal.append(f"on {task}, {richest} had {most:,.0f} steps and {poorest} {least:,.0f}")

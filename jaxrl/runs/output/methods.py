@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxrl.agents import AGENTS
+from jaxrl.envs.registry import names_code
 from jaxrl.errors import BadInput
 from jaxrl.runs.config.layers import RunSettings, known_settings
 from jaxrl.runs.store.folder import Folder
@@ -26,7 +27,7 @@ Item = TypeVar("Item")
 _NO_SETTINGS = ("format", "env", "env_options", "env_defaults", "sweep")
 # These wrappers change what a score means. The others only change what the agent learns from.
 _OF_THE_TASK = ("sticky_actions", "action_repeat", "random_starts", "time_limit")
-_OF_THE_METHOD = ("steps", "reuse", "init_from")  # among the run's own settings
+_OF_THE_METHOD = ("steps", "count_idle_steps", "reuse", "init_from")  # among the run's own
 # These options of an environment, too, only change what is learned from.
 _OF_LEARNING = (
     *("env.observe_randomized", "env.actor_sees_privileged", "env.episodic_life"),
@@ -88,11 +89,18 @@ def read_variants(label: str | None, folder: Folder, warn: Callable[[str], None]
     for runs in _grouped(results.runs, lambda run: repr((run.overrides, run.changed))).values():
         swept = {name: _text(x) for name, x in runs[0].overrides.items()}
         values = _stored_values(results.settings | runs[0].changed) | swept
+        if values["action_repeat"] == "1" and not _may_repeat(results.env):
+            values["action_repeat"] = "none"
         of_task = [name for name in values if name in _OF_THE_TASK or name.startswith("env.")]
         task = {name: values.pop(name) for name in of_task if name not in _OF_LEARNING}
         empty = Variant(results, label, [], swept, task, values)
         variants.setdefault(json.dumps([task, values], sort_keys=True), empty).runs.extend(runs)
     return list(variants.values())
+
+
+def _may_repeat(env: str) -> bool:
+    """Whether the task may have an action repeat of its own, which a repeat of 1 replaces."""
+    return env.startswith("playground:") or names_code(env)
 
 
 def _stored_values(settings: dict[str, Any]) -> Values:
