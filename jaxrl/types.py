@@ -51,6 +51,8 @@ class Spec:
     horizon: int | None = None  # episodes are padded to this length, and so start together
     constants: dict[str, Any] = dataclasses.field(default_factory=dict)  # plain values and tuples
     state: Space | None = None  # a team's global state, which rows carry as the label "state"
+    # Whether a wrapper stacks frames or repeats actions, which an export must not leave out.
+    stacks_or_repeats: bool = dataclasses.field(default=False, compare=False, repr=False)
 
     def __hash__(self) -> int:
         return hash((*jax.tree.leaves(self.obs), self.action, self.agents, self.horizon))

@@ -151,8 +151,9 @@ class ActionRepeat(EnvWrapper):
 
     @property
     def spec(self) -> Spec:
-        horizon = self.env.spec.horizon
-        return dataclasses.replace(self.env.spec, horizon=horizon and -(-horizon // self.times))
+        spec = self.env.spec
+        horizon = spec.horizon and -(-spec.horizon // self.times)
+        return dataclasses.replace(spec, horizon=horizon, stacks_or_repeats=True)
 
     def step(self, state: PyTree, action: Array, key: Array, progress: ArrayLike) -> Play:
         def repeat(play: Play, key: Array) -> tuple[Play, None]:
@@ -191,7 +192,8 @@ class FrameStack(StatefulWrapper):
             sizes: Any = np.tile(np.reshape(spaces.sizes_of(space), space.shape), self.frames)
             return spaces.MultiDiscrete(sizes)
 
-        return dataclasses.replace(self.env.spec, obs=jax.tree.map(stacked, self.env.spec.obs))
+        obs = jax.tree.map(stacked, self.env.spec.obs)
+        return dataclasses.replace(self.env.spec, obs=obs, stacks_or_repeats=True)
 
     def reset(self, key: Array, progress: ArrayLike) -> Play:
         state, timestep = self.env.reset(key, progress)

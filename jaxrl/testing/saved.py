@@ -31,7 +31,8 @@ def through_checkpoint(case: Case, state: TrainState) -> TrainState:
 def acts_and_exported_acts(case: Case, state: TrainState) -> tuple[list[PyTree], list[PyTree]]:
     """The greedy actions and memories of two steps: the agent's, and those of its export."""
     with tempfile.TemporaryDirectory() as folder:
-        runs.export(case.agent, state, path := Path(folder) / "policy", greedy=True)
+        path = Path(folder) / "policy"
+        runs.export(case.agent, state, path, greedy=True, apply_wrappers=False)
         policy = jax.export.deserialize(bytearray(path.read_bytes()))
     rows, spec = state.actors.timestep, case.env.spec
     keywords = jax.tree.unflatten(policy.in_tree, policy.in_avals)[1]

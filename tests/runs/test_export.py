@@ -11,7 +11,7 @@ from jaxrl import BadInput, make_env
 from jaxrl.agents import PPO, NormalizeObservations
 from jaxrl.cli import main
 from jaxrl.envs.wrappers import ActionRepeat, EnvWrapper, FrameStack
-from jaxrl.runs import export, run
+from jaxrl.runs import export, load, run
 from jaxrl.settings import static
 from jaxrl.spaces import Box, Discrete
 from jaxrl.types import Agent, AgentState, Env, Spec, TimeStep, TrainState
@@ -118,11 +118,16 @@ def test_the_text_states_each_wrapper_in_order(tmp_path):
     text = exported(Mixer(), env, tmp_path, apply_wrappers=False)[1]
     parts = ["probability 0.25", "2 times", "0 to 5 random", "after 9 decisions", "the last 3"]
     assert sorted(parts, key=text.index) == parts
-    assert "wrappers are not known" in exported(Mixer(), env, tmp_path, env=None)[1]
-    with pytest.raises(BadInput, match="env="):
-        exported(Mixer(), env, tmp_path, env=None, apply_wrappers=True)
+    text = exported(Mixer(), env, tmp_path, env=None, apply_wrappers=False)[1]
+    assert "wrappers are not known" in text
     with pytest.raises(BadInput, match="was trained on"):
         exported(Mixer(), env, tmp_path, env=Walk())
+
+
+@pytest.mark.parametrize("wrapper", ["frame_stack", "action_repeat"])
+def test_a_wrapper_is_not_dropped_for_want_of_the_environment(wrapper, tmp_path):
+    with pytest.raises(BadInput, match="env="):
+        exported(Mixer(), make_env(Walk(), **{wrapper: 2}, time_limit=9), tmp_path, env=None)
 
 
 def test_a_users_wrapper_is_left_to_the_caller_unless_it_follows_one_that_is_applied(tmp_path):
@@ -142,6 +147,8 @@ def test_the_command_exports_a_run_with_its_wrappers(tmp_path, capsys):
         exec(textwrap.dedent(text.partition("installed:\n")[2]), called := {})
         assert (called["obs"].shape, called["action"].shape) == ((1, frames), (1,))
         assert ("holds each action for 2 steps" in text) == (frames == 1)
+    with pytest.raises(BadInput, match="env="):
+        export(*load(tmp_path, env=CLOCK), tmp_path / "policy")
 
 
 def test_an_actor_is_not_asked_for_the_physics_that_its_critic_saw(tmp_path):

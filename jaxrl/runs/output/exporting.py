@@ -54,8 +54,8 @@ def export(
     Args:
         out: The file. How to call it is written beside it, with ".txt" added to the name.
         env: The environment as it was trained. The file then stacks frames and repeats actions as
-            that did, and the text states its other wrappers. Without it, the file is the agent
-            alone, and takes what the agent saw.
+            that did, and the text states its other wrappers. It is needed if the agent was
+            trained with either, unless `apply_wrappers` is false.
         apply_wrappers: False leaves the stacking and the repeating to the caller.
     """
     spec, labels = state.agent.spec, _labels_read(agent, state)
@@ -63,7 +63,7 @@ def export(
     if env is not None:
         check_playable(agent, state.agent, env, 1)
     if apply_wrappers is None:
-        apply_wrappers = env is not None
+        apply_wrappers = env is not None or spec.stacks_or_repeats
     if apply_wrappers:
         policy = _wrapped(policy, env, bool(labels))
 
@@ -119,7 +119,10 @@ def _trained(agent: Agent, state: TrainState, greedy: bool) -> Policy:
 def _wrapped(policy: Policy, env: Env | None, reads_labels: bool) -> Policy:
     """The policy for the bare environment. What the wrappers keep goes at the end of its memory."""
     if env is None:
-        raise BadInput("apply_wrappers needs the environment as it was trained. Pass it as env=.")
+        raise BadInput(
+            "To stack frames and repeat actions as in training, an export needs the environment. "
+            "Pass it as env=, such as runs.load_env(folder), or pass apply_wrappers=False."
+        )
     for layer in layers(env):
         agents = () if layer.spec.agents is None else (layer.spec.agents,)
         if isinstance(layer, FrameStack):
