@@ -75,6 +75,25 @@ def test_numbers_from_info_are_reported_at_an_episodes_end(tmp_path):
     assert "episode_success" in (tmp_path / "metrics.csv").read_text()
 
 
+@pytest.mark.parametrize(("module", "expected"), [("metaworld.envs", [1, 0, 0]), (HERE, [0] * 3)])
+def test_success_at_any_step_counts_in_meta_world_alone(module, expected):
+    class Passing(Walk):
+        """Succeeds on the first step of its first episode."""
+
+        __module__, episodes = module, 0
+
+        def info(self):
+            self.episodes += self.time == 0
+            return {"success": float((self.episodes, self.time) == (1, 1))}
+
+    env, ends = jaxrl.make_env(Passing), []
+    state, _ = env.reset(KEYS[:1], 1.0)
+    while len(ends) < 3:
+        state, row = env.step(state, np.zeros(1, int), KEYS[:1], 1.0)
+        ends += row.stats["success"][row.last].tolist()
+    assert ends == expected
+
+
 def test_a_number_that_comes_too_late_is_named():
     class Late(Walk):
         def info(self):

@@ -82,6 +82,21 @@ class Solo(Rules):
         return Outcome(seen, np.float32(reward), bool(terminated), bool(truncated), given)
 
 
+class LastingSuccess(gymnasium.Wrapper):
+    """Success at any step of an episode counts, as Meta-World's authors score it."""
+
+    success = 0.0
+
+    def reset(self, **arguments: Any) -> Any:
+        self.success = 0.0
+        return self.env.reset(**arguments)
+
+    def step(self, action: Any) -> Any:
+        *others, info = self.env.step(action)
+        self.success = max(self.success, info.get("success", 0.0))
+        return *others, info | {"success": self.success}
+
+
 def find(name: str) -> str:
     """ID or module:ID. Without a version, it is the latest."""
     module, colon, task = name.rpartition(":")
@@ -136,6 +151,8 @@ def adapt(sample: Any, options: dict[str, Any], factory: Factory | None = None) 
         rules = Solo(sample)
     constants = {"actions": rules.actions, **start_constants(sample.observation_space)}
     spec = Spec(rules.observations.spaces, rules.actions.space, rules.masked, constants=constants)
+    if any(cls.__module__.startswith("metaworld.") for cls in type(sample.unwrapped).__mro__):
+        return PythonEnv(spec, lambda: LastingSuccess(factory()), rules)
     return PythonEnv(spec, factory, rules)
 
 
