@@ -20,6 +20,9 @@ from jaxrl.types import PyTree, Spec, TimeStep, TrainState, Trajectory
 
 __all__ = ["Replay"]
 
+# Where a wrapper adds a bonus to the reward, its spec has this constant, and its rows this label
+# with the reward alone.
+EARNED = "earned"
 _FEW_DRAWS = 16  # up to here, comparing with every slot beats a binary search
 
 
@@ -30,7 +33,7 @@ class Replay(struct.PyTreeNode):
     becomes a transition only with the next `add`.
     """
 
-    steps: TimeStep  # [B, capacity]; without stats and labels
+    steps: TimeStep  # [B, capacity]; without stats, and of the labels only EARNED
     action: Array  # [B, capacity]
     extras: PyTree  # [B, capacity]
     head: Array  # [B]; the slot to write next, which holds the oldest row; all equal
@@ -42,7 +45,8 @@ class Replay(struct.PyTreeNode):
         if spec.action_mask and not isinstance(spec.action, spaces.Box):
             mask = jnp.ones(spec.action.choices, bool)
         row = TimeStep.after(spaces.zeros(spec.obs), 0.0, False, True, action_mask=mask)
-        row = row.replace(first=row.last)
+        labels = {EARNED: row.reward} if EARNED in spec.constants else {}
+        row = row.replace(first=row.last, labels=labels)
         steps, action, extras = jax.tree.map(
             lambda x: jnp.broadcast_to(x, (num_envs, capacity, *x.shape)),
             (row, spaces.zeros(spec.action), extras),
@@ -66,11 +70,12 @@ class Replay(struct.PyTreeNode):
             rows = rows.swapaxes(0, 1).astype(ring.dtype)
             return jnp.asarray(ring).at[:, slots].set(rows, unique_indices=True)
 
+        labels = {name: trajectory.before.labels[name] for name in self.steps.labels}
         steps, action, extras = jax.tree.map(
             write,
             (self.steps, self.action, self.extras),
             (
-                trajectory.before.replace(stats={}, labels={}),
+                trajectory.before.replace(stats={}, labels=labels),
                 trajectory.action,
                 None if self.extras is None else trajectory.extras,
             ),
@@ -101,7 +106,7 @@ class Replay(struct.PyTreeNode):
         1/2 (Jaderberg et al. 2016). An environment that has only one kind gives that kind."""
         continues = self._continues()
         whole = jnp.stack([jnp.roll(continues, -i, 1) for i in range(length)]).all(0)
-        rewarding = jnp.roll(self.steps.reward != 0, -length, 1)
+        rewarding = jnp.roll(earned(self.steps) != 0, -length, 1)
         coins, draws = self._uniform(key, (2, count), axis_name).swapaxes(0, 1)
         paid, unpaid = (
             _pick(jnp.where(pool.any(1, keepdims=True), pool, whole), draws)
@@ -150,6 +155,11 @@ class Replay(struct.PyTreeNode):
             lambda ring: ring[envs, slots[:-1]], (self.action, self.extras)
         )
         return Trajectory(steps, action, extras, None, None, jnp.zeros_like(last[1:]), {})
+
+
+def earned(steps: TimeStep) -> Array:
+    """The rewards without any bonus, which would leave none of them zero."""
+    return steps.labels.get(EARNED, steps.reward)
 
 
 def resized(replays: Replay, capacity: int) -> tuple[Replay, bool]:

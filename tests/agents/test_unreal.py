@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.agents import Unreal
+from jaxrl.agents import Curious, Unreal
 from jaxrl.agents.unreal.agent import Batch
 from jaxrl.agents.unreal.language import Language
 from jaxrl.agents.unreal.networks import TransposedConv
@@ -62,6 +62,7 @@ class TestContract(Contract):
         *("num_envs", "rollout_length", "replay_size", "tasks", "vision", "gate_vision"),
         *("word_size", "language_size", "mixing_size", "core_sizes", "head_size", "reader"),
         *("autoencoder_weight", "language_weight", "pixels_weight", "pixels_gamma"),
+        "predict_bonus",
     )
 
     def replayed_memory(self, state, window):
@@ -210,6 +211,19 @@ def test_reward_prediction_classifies_the_reward_for_the_action_on_the_third_fra
     logits = found["reward_logits"]
     expected = np.log(np.exp(logits).sum()) - logits[kind]
     assert found["reward_task_loss"] == pytest.approx(expected, 1e-5)
+
+
+def test_reward_prediction_does_not_take_curiositys_bonus_for_a_reward():
+    """No step of this task pays, so what is predicted must not depend on the bonus."""
+    env = jaxrl.make_env("SparseGrid", size=4, max_steps=5)
+    agent = Curious(AGENT.replace(tasks=("reward",)), encoder_sizes=(2,), hidden_size=2)
+
+    def first_update(**settings):
+        metrics = jaxrl.train(agent.replace(**settings), env, KEY, 20)[1]
+        return [metrics[name].item() for name in ("rewarding_samples", "reward_task_loss")]
+
+    assert first_update(bonus_weight=1.0) == first_update(bonus_weight=0.0)
+    assert first_update(bonus_weight=1.0, predict_bonus=True)[0] == 1
 
 
 def test_the_instruction_reaches_the_policy_but_not_the_word_prediction():

@@ -11,12 +11,14 @@ from jaxrl.runs.config.layers import resolve
 from jaxrl.runs.store.format_2 import former_settings
 
 DEFAULTS = json.loads(Path(__file__).with_name("defaults.json").read_text())
+FIXES = ("count_idle_steps", "predict_bonus")  # only a stored run keeps these
 
 
 @pytest.mark.parametrize("name", DEFAULTS)
 def test_one_preset_restores_them(name):
     agent = AGENTS[name](**presets.settings(name, "0.2"))
-    expected = DEFAULTS[name] | former_settings(AGENTS[name])
+    former = {k: x for k, x in former_settings(AGENTS[name]).items() if k not in FIXES}
+    expected = DEFAULTS[name] | former
     assert json.loads(json.dumps({key: getattr(agent, key) for key in expected})) == expected
     assert resolve(name, "Breakout-MinAtar", preset="0.2").make_agent({}) == agent
 

@@ -1,5 +1,6 @@
 """Curiosity by self-supervised prediction (Pathak et al. 2017, arXiv:1705.05363)."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from jaxrl.agents.curiosity.networks import CuriosityNetwork, Encoder, EncoderKi
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import Model, check_divides, device_share, fit
 from jaxrl.learning.learner import Learner, OptimizerName
+from jaxrl.learning.replay import EARNED
 from jaxrl.learning.scaling import SCALES, empty_scales, taken_in
 from jaxrl.learning.statistics import RunningMoments
 from jaxrl.learning.windows import acted_on
@@ -84,6 +86,11 @@ class Curious(AgentWrapper):
         rows = length * count // devices
         check_divides(rows, f"rows{each}", self.minibatches, "curiosity_minibatches")
 
+    def inner_spec(self, spec: Spec) -> Spec:
+        if getattr(self.agent, "predict_bonus", True):
+            return spec
+        return dataclasses.replace(spec, constants=spec.constants | {EARNED: True})
+
     def network(self, spec: Spec) -> CuriosityNetwork:
         encoder = Encoder(spec.obs, self.encoder, self.encoder_sizes)
         return CuriosityNetwork(
@@ -105,7 +112,7 @@ class Curious(AgentWrapper):
         own: PyTree = {"model": model, "errors": RunningMoments.create()}
         own[SCALES] = empty_scales(self.agent, spec)
         last_bonus = jnp.zeros(self.batch_shape(spec)[1], jnp.float32)
-        return self.outer(spec, self.agent.init(spec, key), own, last_bonus)
+        return self.outer(spec, self.agent.init(self.inner_spec(spec), key), own, last_bonus)
 
     def learn(
         self,
@@ -127,7 +134,10 @@ class Curious(AgentWrapper):
 
         # The first row is the previous window's last, and an agent with a replay may keep either.
         paid = jnp.concatenate([state.per_env["own"][None], bonus])
-        reward = self.reward_weight * earned + paid
+        earned = self.reward_weight * earned
+        if EARNED in self.inner_spec(state.spec).constants:
+            steps = steps.replace(labels=steps.labels | {EARNED: earned})
+        reward = earned + paid
         if self.clip is not None:
             reward = jnp.clip(reward, -self.clip, self.clip)
         rewarded = trajectory.replace(steps=steps.replace(reward=reward))

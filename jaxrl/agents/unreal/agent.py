@@ -27,7 +27,7 @@ from jaxrl.agents.unreal.senses import (
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import fit
 from jaxrl.learning.learner import Learner, redeclares
-from jaxrl.learning.replay import Replay
+from jaxrl.learning.replay import Replay, earned
 from jaxrl.learning.scaling import ScalingLearner, updates_scales
 from jaxrl.learning.windows import acted_on, device_shares, window_gae, window_vtrace
 from jaxrl.losses.masking import masked_mean
@@ -83,6 +83,9 @@ class Unreal(ScalingLearner):
     _: KW_ONLY
     reader: Reader = static("lstm", "What reads the instruction; one-hot and none are controls.")
     overlap: bool = inherited(PPO, "overlap")
+    predict_bonus: bool = static(
+        False, "Let reward prediction take curiosity's bonus for a reward."
+    )
 
     @property
     def acts_with_lag(self) -> bool:
@@ -212,7 +215,7 @@ class Unreal(ScalingLearner):
             axis_name=axis_name,
         )
         if skewed is not None:
-            rewarding = skewed.steps.reward[-1] != 0
+            rewarding = earned(skewed.steps)[-1] != 0
             metrics["rewarding_samples"] = masked_mean(rewarding, skewed.valid[-1], axis_name)
         return state.replace(shared={"model": model}, per_env=replay), metrics
 
@@ -298,5 +301,5 @@ class Unreal(ScalingLearner):
     def reward_prediction(self, network: UnrealNetwork, window: Trajectory) -> Metrics:
         """From three frames, the sign of the reward for the action taken on the third."""
         logits = network.predict_reward(network.encode(window.before.obs))
-        rewards, mask = window.after.reward[-1], window.valid[-1]
+        rewards, mask = earned(window.steps)[-1], window.valid[-1]
         return {"reward_task_loss": losses.reward_prediction_loss(logits, rewards, mask=mask)}

@@ -14,6 +14,7 @@ _FORMER: dict[type, dict[str, Any]] = {
     agents.PPO: {"scale_actions": False, "anneal_entropy": False},
     agents.A2C: {"scale_actions": False},
     agents.SAC: {"layer_norm": False, "critics": 2, "n_step": 1},
+    agents.Unreal: {"predict_bonus": True},
 }
 
 
