@@ -54,7 +54,7 @@ METHODS = {
 }
 
 
-def measure(method: str, env: str, folder: Path) -> None:
+def measure(method: str, env: str, seeds: int | None, folder: Path) -> None:
     agent, _, preset = method.partition(" ")
     name, steps = {"method": method, "env": env}, METHODS[method].steps[env]
     runs = jaxrl.runs.run(
@@ -64,7 +64,7 @@ def measure(method: str, env: str, folder: Path) -> None:
         preset=preset or "none",
         steps=steps,
         seed=FIRST_SEED,
-        seeds=3 if env.startswith("envpool:") else 5,
+        seeds=seeds or (3 if env.startswith("envpool:") else 5),
         devices=1,
         log_every=steps // POINTS,
         eval_episodes=256 if env == "Pendulum-v1" else 128 if ":" not in env else 32,
@@ -112,12 +112,13 @@ def cell(rows: list[Row], policy: str = "greedy", spread: bool = False) -> str:
 def tables() -> list[str]:
     def against(env: str, steps: int, method: str) -> list[str]:
         ours = rows_of(SCORES, env, method)
-        return [f"`{env}`", f"{steps:,}", cell(ours, spread=True), cell(ours, "return", True)]
+        scores = [cell(ours, policy, spread=True) for policy in ("greedy", "return")]
+        return [f"`{env}`", f"{steps:,}", str(len(ours)), *scores]
 
     def peer(env: str) -> list[str]:
         return [cell(rows_of(PEER, env), policy) for policy in ("greedy", "return")]
 
-    head, others = ["Task", "Steps", "Greedy", "Sampled"], ["a2c", "impala", "pqn"]
+    head, others = ["Task", "Steps", "Seeds", "Greedy", "Sampled"], ["a2c", "impala", "pqn"]
     ppo = [against(*task, "ppo") + peer(task[0]) for task in METHODS["ppo"].steps.items()]
     classic = [
         [f"`{env}`", *(cell(rows_of(SCORES, env, x), spread=True) for x in others)]
@@ -164,12 +165,13 @@ def main() -> None:
     parser.add_argument("command", choices=["report", "measure"])
     parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
     parser.add_argument("--envs", nargs="+")
+    parser.add_argument("--seeds", type=int, help="by default 5, or 3 on envpool")
     options = parser.parse_args()
     for method in options.methods if options.command == "measure" else []:
         for env in METHODS[method].steps:
             if env in (options.envs or [env]) and not rows_of(SCORES, env, method):
                 with tempfile.TemporaryDirectory() as folder:
-                    measure(method, env, Path(folder) / "run")
+                    measure(method, env, options.seeds, Path(folder) / "run")
     new = iter(tables())
     PAGE.write_text(re.sub(r"(?s)\| Task \|.*?(?=\n\n)", lambda _: next(new), PAGE.read_text()))
     draw(IMAGES / "scores.png")

@@ -31,7 +31,8 @@ class TestContract(Contract):
 
 
 def test_diagnostics_follow_their_definitions():
-    agent = A2C(num_envs=7, rollout_length=30, hidden_sizes=(4,), gamma=0.9)
+    raw = {"scale_observations": False, "scale_rewards": False}
+    agent = A2C(num_envs=7, rollout_length=30, hidden_sizes=(4,), gamma=0.9, gae_lambda=1.0, **raw)
     env = jaxrl.make_env(Lottery(), reward_scale=2.0)
     before = jaxrl.init(agent, env, KEY)
     after, metrics, window = advance(agent, env, before, jnp.float32(0.25), None)

@@ -94,7 +94,8 @@ def test_replaying_gives_the_probabilities_that_acted_also_in_the_second_window(
 
 def test_ppos_first_step_is_a2cs():
     shared = {**SMALL, "optimizer": "sgd", "max_grad_norm": None, "gae_lambda": 0.9}
-    agents = A2C(**shared, value_weight=0.5), PPO(**shared, epochs=1, minibatches=1)
+    shared |= {"learning_rate": 0.01, "gamma": 0.99, "value_weight": 0.5, "scale_rewards": False}
+    agents = A2C(**shared), PPO(**shared, epochs=1, minibatches=1, standardize_targets=False)
     states = [jaxrl.train(agent, Clock(), KEY, 1)[0] for agent in agents]
     chex.assert_trees_all_close(*(s.agent.shared["model"].params for s in states), atol=1e-6)
 

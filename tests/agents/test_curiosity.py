@@ -122,7 +122,7 @@ def test_the_bonus_is_normalised_over_valid_rows_and_the_sum_is_clipped():
 
 
 def test_the_modules_gradient_is_clipped_and_its_rate_defaults_to_the_agents():
-    state, _ = learn(WITNESSED.replace(max_grad_norm=0.5), start())
+    state, _ = learn(WITNESSED.replace(curiosity_max_grad_norm=0.5), start())
     after, before = (jax.tree.leaves(jax.device_get(module(s))) for s in (state, start()))
     step = np.concatenate([np.ravel(a - b) for a, b in zip(after, before, strict=True)])
     assert np.linalg.norm(step) == pytest.approx(0.1 * 0.5, rel=1e-4)

@@ -31,6 +31,7 @@ AGENT = Feudal(
     memory_size=3,
     embedding_size=2,
 )
+RAW = AGENT.replace(scale_observations=False, scale_rewards=False)  # for sums that are done by hand
 # Episodes end in both ways: the pole falls early or the limit comes first.
 ENV = jaxrl.make_env("CartPole-v1", max_steps_in_episode=7, theta_threshold_radians=0.07)
 
@@ -49,7 +50,7 @@ class TestContract(Contract):
         @jax.jit
         def replay(params, memory, rows, decisions):
             network = AGENT.network(ENV.spec).bind({"params": params})
-            percept, past = network.percept(rows.obs), swapped(memory.past)
+            percept, past = network.percept(AGENT.inputs(params, rows.obs)), swapped(memory.past)
             pairs = network.manager(past.pairs, percept, rows.first).pairs
             worker = network.worker(memory.worker, percept, decisions.goal, rows.first, None)[0]
             latest = jax.tree.map(lambda x: x[-AGENT.dilation :], decisions._replace(pairs=pairs))
@@ -70,10 +71,10 @@ def joined(trees):
 @functools.cache
 def frozen_run():
     """The state before each window, its metrics and the window, with weights that stand still."""
-    state = initial_state(AGENT, ENV, jax.random.key(0))
+    state = initial_state(RAW, ENV, jax.random.key(0))
     run = []
     for _ in range(WINDOWS):
-        after, *results = advance(AGENT.replace(learning_rate=0.0), ENV, state, 0.0, None)
+        after, *results = advance(RAW.replace(learning_rate=0.0), ENV, state, 0.0, None)
         run.append(jax.device_get((state.agent, *results)))
         state = after
     return run

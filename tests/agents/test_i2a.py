@@ -172,7 +172,8 @@ def test_distillation_lowers_the_kl_and_moves_only_the_rollout_policy():
         after, metrics = learn(distilling, after)
         kls.append(float(metrics["distillation_kl"]))
     assert 0 <= kls[-1] + 1e-6 < kls[0] / 10
-    chex.assert_trees_all_equal(*(s.shared["agent"]["model"] for s in (state, after)))
+    models = [s.shared["agent"]["model"] for s in (state, after)]
+    chex.assert_trees_all_equal(*(x._replace(params=x.params | {"scales": ()}) for x in models))
 
     still = AGENT.replace(distillation_learning_rate=0.0, late_model_learning_rate=0.0)
     after, _ = learn(still, state)
@@ -327,13 +328,14 @@ def test_unsuitable_environments_are_refused():
 def test_a2c_gets_the_same_maze_frames_and_settings_as_i2a(preset):
     a2c, i2a = (resolve(name, "MiniPacman-hunt", preset=preset) for name in ("a2c", "i2a"))
     stages = i2a.make_agent({}).stages(i2a.run.steps)
-    assert a2c.make_agent({}) == stages[0].agent
+    for_boxes = {"initial_std": 1.0, "scale_actions": False}
+    assert a2c.make_agent({}) == stages[0].agent.replace(**for_boxes)
     assert a2c.make_env({}) == i2a.make_env({})
     assert a2c.run.steps == sum(stage.steps for stage in stages)
 
 
 def run(out, agent=AGENT, mode="avoid", **settings):
-    brief = {"steps": 24, "log_every": 1, "tensorboard": False}
+    brief = {"steps": 24, "log_every": 1, "tensorboard": False, "count_idle_steps": True}
     settings = {"env_options": MAZE, "quiet": True, **brief, **settings}
     return jaxrl.runs.run(agent, f"MiniPacman-{mode}", out, **settings)
 
