@@ -190,10 +190,10 @@ def test_gradients_cross_messages_one_step_late_and_stop_at_the_gap():
     ]
 
 
-def test_a_reused_slot_keeps_its_memory_unless_reset():
-    alone = AGENT.replace(communicate=False)
+def test_a_reused_slot_starts_from_an_empty_memory():
+    alone = AGENT.replace(communicate=False, reset_slots=False)
     assert reach(alone, completed_at=2).T.tolist() == [[1] * T, [0] * T, [0] * T]
-    alone = alone.replace(reset_slots=True)
+    alone = AGENT.replace(communicate=False)
     assert reach(alone, completed_at=2)[:, 0].tolist() == [0, 0, 1, 1, 1, 1]
     assert reach(alone, completed_at=2, dead_at=2)[:, 0].tolist() == [0, 0, 0, 1, 1, 1]
 
@@ -201,7 +201,7 @@ def test_a_reused_slot_keeps_its_memory_unless_reset():
 @pytest.mark.parametrize("gate", ["learned", "open", "none"])
 def test_a_gate_applies_on_the_next_step(gate):
     steps = window().steps
-    extras = play(AGENT.replace(gate=gate), steps)[1]
+    extras = play(AGENT.replace(gate=gate, reset_slots=False), steps)[1]
     assert extras["gate"].all() == (gate != "learned")
     expected = np.roll(extras["gate"], 1, 0) & ~steps.first[:, :1] | (gate == "none")
     assert expected.any()

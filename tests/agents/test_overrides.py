@@ -33,8 +33,9 @@ def one_update(agent):
     return start.agent.shared["model"].params, end.agent.shared["model"].params, metrics
 
 
-def test_ppo_has_no_ancestors_but_the_learner_and_the_protocol():
-    assert [cls.__name__ for cls in PPO.__mro__[1:-1]] == ["Learner", "Agent", "Settings"]
+def test_ppo_has_no_ancestors_but_the_learners_and_the_protocol():
+    names = [cls.__name__ for cls in PPO.__mro__[1:-1]]
+    assert names == ["ScalingLearner", "Learner", "Agent", "Settings"]
 
 
 def test_changed_terms_are_trained_on_and_their_metrics_logged():
@@ -63,7 +64,7 @@ def test_changed_advantages_are_trained_on_and_their_metrics_logged(parent):
     start, end, metrics = one_update(Mine(**SMALL, entropy_weight=0))
     chex.assert_trees_all_equal(start["policy"], end["policy"])
     assert not np.array_equal(*(x["value"]["head"]["Dense_0"]["bias"] for x in (start, end)))
-    assert metrics["paid"] == 1
+    assert metrics["paid"] * metrics["reward_unit"] == pytest.approx(1)
 
 
 def test_a_subclass_that_changes_nothing_compiles_to_ppo():
@@ -89,6 +90,7 @@ def test_an_optimiser_can_freeze_a_layer_by_its_name(parent):
 
     start, end, _ = one_update(Mine(**SMALL))
     moved = jax.tree.map(lambda x, y: bool((x != y).any()), start, end)
+    del moved["scales"]
     assert moved == jax.tree.map_with_path(lambda path, x: label(path, x) == "go", moved)
 
 

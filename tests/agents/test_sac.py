@@ -68,7 +68,7 @@ def test_it_acts_at_random_and_keeps_its_weights_until_it_has_enough_steps():
     for _ in range(3):
         states.append(jaxrl.iterate(agent, env, states[-1], 0.0)[0])
     models = [state.agent.shared["model"] for state in states]
-    chex.assert_trees_all_equal(*models[:3])
+    chex.assert_trees_all_equal(*(x._replace(params=x.params | {"scales": ()}) for x in models[:3]))
     assert models[3].params["log_temperature"] != models[0].params["log_temperature"]
     keys = jax.random.split(KEY, 2000)
     row = env.reset(KEY, 0.0)[1]

@@ -91,7 +91,7 @@ def test_a_car_that_hands_its_slot_over_ends_its_own_episode():
 @pytest.mark.parametrize("has_state", [False, True])
 @pytest.mark.parametrize("critic", ["own", "central"])
 def test_only_a_central_critic_sees_beyond_its_agent(critic, has_state):
-    agent, env = SMALL.replace(critic=critic), Relay(has_state)
+    agent, env = SMALL.replace(critic=critic, scale_observations=False), Relay(has_state)
     state, window = played(agent, env)
 
     @jax.jit

@@ -87,7 +87,7 @@ def test_two_processes_train_as_four_devices_and_end_together(tmp_path):
 
 
 def test_processes_with_different_settings_are_refused(tmp_path):
-    train = ["train", "ppo", "--env", ENV, *tiny.as_flags(), "--out", tmp_path / "run"]
+    train = ["train", "ppo", "--env", ENV, *tiny.as_flags(num_envs=8), "--out", tmp_path / "run"]
     with pair(*train, "--learning-rate", 0.5, second=["--learning-rate", 0.25]) as both:
         texts = [process.communicate(timeout=PATIENCE)[0] for process in both]
     assert [process.returncode for process in both] == [2, 2], texts

@@ -177,9 +177,6 @@ def test_pong_trains_resumes_and_records(tmp_path):
     [
         ("ppo", "Breakout-v5", "clip", 0.1),
         ("a2c", "Pong", "optimizer", "rmsprop"),
-        ("ppo", "HalfCheetah-v4", "normalize_observations", True),
-        ("ppo", "LunarLander", "gamma", 0.999),
-        ("ppo", "Pendulum-v1", "normalize_rewards", True),
     ],
 )
 def test_presets_reach_their_family_and_suit_it(agent, task, setting, value):

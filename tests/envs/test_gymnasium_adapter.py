@@ -113,10 +113,11 @@ def test_nested_spaces_count_from_zero_both_ways(compiled):
 def test_an_export_speaks_in_the_environments_own_values(tmp_path, frames):
     env = jaxrl.make_env(Echo, frame_stack=frames)
     state = jaxrl.init(SMALL, env, KEY)
-    policy = jaxrl.runs.export(SMALL, state, tmp_path / "policy", greedy=True)
+    bare = {"greedy": True, "apply_wrappers": False}
+    policy = jaxrl.runs.export(SMALL, state, tmp_path / "policy", **bare)
     state = state.replace(actors=None)
     plain = state.agent.replace(spec=dataclasses.replace(env.spec, constants={}))
-    unshifted = jaxrl.runs.export(SMALL, state.replace(agent=plain), tmp_path / "p", greedy=True)
+    unshifted = jaxrl.runs.export(SMALL, state.replace(agent=plain), tmp_path / "p", **bare)
 
     def act(exported, seen):
         obs = {"bits": np.ones((6, 2 * frames), bool), "seen": tuple(seen)}
