@@ -96,14 +96,14 @@ def test_a_damaged_config_is_refused_and_its_copy_mends_it(finished, copy, how):
 
 def test_an_edited_config_is_refused_or_told_by_its_line(copy, capsys):
     config = copy / "config.toml"
-    line = config.read_text().splitlines().index("gamma = 0.99") + 1
-    edit(config, "gamma = 0.99", "gamma = 2")
+    line = config.read_text().splitlines().index("gamma = 0.995") + 1
+    edit(config, "gamma = 0.995", "gamma = 2")
     assert f"config.toml, line {line}: gamma is 2" in refusal(copy)
     edit(config, "gamma = 2", "")
     assert "has lost the setting gamma. Put its line back from" in refusal(copy)
     edit(config, "\n\ngae_lambda", "\ngamma = 0.5  # why not\ngae_lambda")
     resume(copy, steps=984)
-    assert f"line {line}: gamma is 0.5, but was 0.99" in capsys.readouterr().err
+    assert f"line {line}: gamma is 0.5, but was 0.995" in capsys.readouterr().err
     assert "# why not" in (copy / "replaced" / "config.1.toml").read_text()
     edit(config, "seeds = 1", "seeds = 2")
     assert "lists 1 runs" in refusal(copy)

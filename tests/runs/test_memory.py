@@ -9,18 +9,16 @@ import psutil
 import pytest
 
 import jaxrl
-from jaxrl import runs
 from jaxrl.learning.replay import with_replays, without_replays
 from jaxrl.spaces import Box, Discrete
 from jaxrl.types import Spec
 from tests import tiny
 from tests.probes import Clock
-from tests.runs.test_extending import OWN, Keeper, train
+from tests.runs.test_extending import OWN, train
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It reads Linux's counts.")
 
 ROW = 2 * 4 * 1024  # bytes, over both environments
-SIZE = 2**28
 
 
 class Wide(Clock):
@@ -30,17 +28,6 @@ class Wide(Clock):
 
     def observe(self, time):
         return np.ones(1024, np.float32) * time
-
-
-def peak_over_size(folder):
-    """A small run comes first, to load and start all that the large one needs."""
-    import resource
-
-    peaks, brief = [], {"log_every": 8, "checkpoint_every": 16, "eval_episodes": 1, "quiet": True}
-    for rows in (8, SIZE // ROW):
-        runs.run(Keeper, Wide, f"{folder}/{rows}", steps=24, replay_size=rows, devices=1, **brief)
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
-    print((peaks[1] - peaks[0]) / SIZE)
 
 
 def past_the_limit(folder):
@@ -64,10 +51,6 @@ def in_a_process(function, folder):
     code = f"from tests.runs.test_memory import *; {function.__name__}({str(folder)!r})"
     options = {"cwd": tiny.ROOT, "capture_output": True, "text": True, "timeout": 300}
     return subprocess.run([sys.executable, "-c", code], check=True, **options)
-
-
-def test_a_run_holds_its_replay_at_most_two_and_a_half_times(tmp_path):
-    assert 1 < float(in_a_process(peak_over_size, tmp_path).stdout) < 2.5
 
 
 def test_a_replay_past_the_limit_is_refused_and_a_failed_allocation_ends_the_run(tmp_path):

@@ -174,12 +174,12 @@ def test_a_diverged_run_is_saved_and_the_others_finish_untouched(tmp_path, capsy
 
 
 def test_each_run_of_a_sweep_matches_that_run_alone(finished, tmp_path):
-    sweep = {"epochs": [2, 1], "learning-rate": [1e-2, 3e-4]}
+    sweep = {"epochs": [2, 1], "learning-rate": [1e-2, 2e-3]}
     train(tmp_path, seeds=2, sweep=sweep, callback=stop_at(6), devices=3)
     summary = runs.resume(tmp_path, env=ENV, quiet=True)
     assert Folder(tmp_path).read_groups(8, pytest.fail) == [[0, 1, 2, 3], [4, 5, 6, 7]]
     assert {run["status"] for run in summary["runs"]} == {"finished"}
-    assert summary["runs"][6]["overrides"] == {"epochs": 1, "learning_rate": 3e-4}
+    assert summary["runs"][6]["overrides"] == {"epochs": 1, "learning_rate": 2e-3}
     agent, state = jaxrl.load(tmp_path, run=6, env=ENV)
     alone = jaxrl.load(finished, env=ENV)
     assert agent == alone[0]

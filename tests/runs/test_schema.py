@@ -75,7 +75,7 @@ def test_the_names_say_what_an_array_is(finished):
     arrays = Checkpoints(finished / "checkpoints", 0).restore(pytest.fail).arrays
     assert {
         "latest/agent/model/policy/torso/dense0/kernel",
-        "best/normalize_observations/mean",
+        "best/agent/model/scales/observations/mean",
     } < set(arrays["policy"])
     assert "latest/agent/model/policy/torso/dense0/kernel:adam.mu" in arrays["optimizer"]
     assert {"latest/key", "latest/updates", "latest/env_steps"} < set(arrays["progress"])
