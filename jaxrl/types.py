@@ -33,6 +33,7 @@ __all__ = [
 PyTree = Any
 Metrics = dict[str, Array]
 CARRY = 2**30  # where a `Counter` carries over
+PRIVILEGED = "privileged"  # the constant of a spec that names the entries for a critic alone
 
 
 def beside(metrics: Metrics, *taken: str) -> Metrics:

@@ -108,8 +108,14 @@ class SAC(ScalingLearner):
         return nn.Sequential([self._torso(inputs), ValueHead(self.precision)])
 
     def _torso(self, inputs: PyTree) -> Torso:
-        layers = self.hidden_sizes, "relu", self.torso, self.precision
-        return Torso(inputs, *layers, layer_norm=self.layer_norm)
+        return Torso(
+            inputs,
+            self.hidden_sizes,
+            "relu",
+            self.torso,
+            self.precision,
+            layer_norm=self.layer_norm,
+        )
 
     @property
     def critic_names(self) -> list[str]:

@@ -9,9 +9,7 @@ from typing import Any
 
 from jaxrl.envs.wrappers import EnvWrapper
 from jaxrl.errors import BadInput
-from jaxrl.types import PyTree
-
-PRIVILEGED = "privileged"
+from jaxrl.types import PRIVILEGED, PyTree
 
 
 def for_the_critic(obs: PyTree) -> dict[str, Any]:

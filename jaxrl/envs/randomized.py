@@ -11,13 +11,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl import spaces
-from jaxrl.envs.privileged import PRIVILEGED
 from jaxrl.envs.suites.gymnax import GymnaxEnv, derived_from, from_gymnax
 from jaxrl.envs.tracing import trace
 from jaxrl.envs.wrappers import Play, StatefulWrapper
 from jaxrl.errors import BadInput, unknown
 from jaxrl.settings import Setting, opaque, settings_of
-from jaxrl.types import Env, PyTree, Spec, TimeStep
+from jaxrl.types import PRIVILEGED, Env, PyTree, Spec, TimeStep
 
 _SAMPLES = 1024  # from which the reach of a function's draws is judged
 

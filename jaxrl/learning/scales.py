@@ -33,7 +33,8 @@ class Spread(NamedTuple):
 
     @staticmethod
     def create(shape: tuple[int, ...] = ()) -> "Spread":
-        return Spread(*jnp.zeros((3, *shape), jnp.float32), jnp.zeros((), jnp.float32))
+        mean, squared, absolute = jnp.zeros((3, *shape), jnp.float32)
+        return Spread(mean, squared, absolute, jnp.zeros((), jnp.float32))
 
     @property
     def unit(self) -> Array:
@@ -70,8 +71,8 @@ class Spread(NamedTuple):
         squared, absolute = squared + moved**2, jnp.hypot(absolute, moved)  # the second roughly
         squared += share * (average((x - mean) ** 2) - squared)
         absolute += share * (average(jnp.abs(x - mean)) - absolute)
-        parts = (y.reshape(self.mean.shape).astype(jnp.float32) for y in (mean, squared, absolute))
-        return Spread(*parts, self.rows + count)
+        parts = [y.reshape(self.mean.shape).astype(jnp.float32) for y in (mean, squared, absolute)]
+        return Spread._make([*parts, self.rows + count])
 
 
 class Scales(NamedTuple):

@@ -104,7 +104,7 @@ def updates_scales(learn: Learn) -> Learn:
             scales = scales._replace(returns=state.shared["returns"])
         shared = state.shared | {"model": _with_scales(state.shared["model"], scales)}
         if scales.rewards is not None:
-            metrics = metrics | {"reward_unit": self.unit(scales)}
+            metrics = metrics | {"reward_unit": jnp.asarray(self.unit(scales))}
         return state.replace(shared=shared), metrics
 
     return wrapped  # type: ignore[return-value]

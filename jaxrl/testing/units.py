@@ -67,7 +67,8 @@ class InOtherUnits(EnvWrapper):
 def _change(shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     """Each entry's factor, from 1e-4 to 1e4, and its shift, which is small enough for float32."""
     random = np.random.default_rng(0)
-    return np.float32(10 ** random.uniform(-4, 4, shape)), np.float32(random.uniform(-2, 2, shape))
+    factor, shift = 10 ** random.uniform(-4, 4, shape), random.uniform(-2, 2, shape)
+    return np.asarray(factor, np.float32), np.asarray(shift, np.float32)
 
 
 def _moved(shape: tuple[int, ...], x: Any) -> Any:

@@ -10,7 +10,6 @@ from jax import Array
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxrl import spaces
-from jaxrl.envs.privileged import PRIVILEGED
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import check_divides
 from jaxrl.learning.replay import replays_in
@@ -19,7 +18,7 @@ from jaxrl.training.collectors import collector_for
 from jaxrl.training.loop import advance, collect
 from jaxrl.training.rollout import padded_to
 from jaxrl.tuning.memory import device_memory, peak_bytes, size_in_bytes
-from jaxrl.types import CARRY, Agent, Env, TrainState
+from jaxrl.types import CARRY, PRIVILEGED, Agent, Env, TrainState
 
 _SCALAR_BYTES_PER_ROW = 32
 _peak_bytes = functools.lru_cache(maxsize=8)(peak_bytes)  # JAX gives an equal call the same trace

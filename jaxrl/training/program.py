@@ -17,7 +17,7 @@ from jaxrl.training.stacking import over_runs, select
 from jaxrl.training.trainer import stage_key
 from jaxrl.tuning.choice import using
 from jaxrl.tuning.compiler import compiler_options
-from jaxrl.tuning.memory import device_memory, size_in_bytes
+from jaxrl.tuning.memory import device_memory, shares_the_hosts_memory, size_in_bytes
 from jaxrl.types import Agent, Counter, Env, TrainState, Trajectory
 
 Span = tuple[int, int, int]  # from one iteration up to another, of a total
@@ -38,7 +38,7 @@ class Program(Ensemble):
         Those are then kept on the host, which on a CPU would save nothing.
         """
         size, room = size_in_bytes(self.template) * self.runs, device_memory() * self.devices
-        return size > _ROOMY * room and jax.default_backend() != "cpu"
+        return size > _ROOMY * room and not shares_the_hosts_memory()
 
     @functools.cached_property
     def budget(self) -> Budget:

@@ -41,9 +41,13 @@ def _addresses_left(limit: int) -> int:
     return max(limit - psutil.Process().memory_info().vms, 0)
 
 
+def shares_the_hosts_memory() -> bool:
+    return jax.default_backend() == "cpu"
+
+
 def separate_memories(devices: int) -> int:
     """A CPU's devices share one memory; an accelerator's each have their own."""
-    return 1 if jax.default_backend() == "cpu" else devices
+    return 1 if shares_the_hosts_memory() else devices
 
 
 @dataclasses.dataclass(eq=False)

@@ -13,7 +13,7 @@ from tests.probes import Clock, Lottery, Poisoned, Tally
 
 KEY = jax.random.key(0)
 SMALL = PPO(num_envs=2, rollout_length=8, hidden_sizes=(4,), epochs=1, minibatches=2)
-SMALL = SMALL.replace(anneal_learning_rate=False)
+SMALL = SMALL.replace(anneal_learning_rate=False, anneal_entropy=False)
 
 
 class Idle(Agent):

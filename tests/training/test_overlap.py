@@ -44,7 +44,7 @@ def _unhooked():
 
 
 def test_each_window_is_played_by_the_state_of_one_update_ago():
-    inner = PPO(**SHAPE, hidden_sizes=(4,), epochs=1, minibatches=1)
+    inner = PPO(**SHAPE, hidden_sizes=(4,), epochs=1, minibatches=1, scale_observations=False)
     agent, env = NormalizeObservations(inner), jaxrl.make_env("CartPole-v1")
     states = [jaxrl.init(agent, env, KEY)] * 2
     for _ in range(3):

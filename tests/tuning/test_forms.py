@@ -37,7 +37,8 @@ def assert_agrees(tuning, function, *arguments, **tolerance):
 def test_only_tuning_asks_for_the_hardware():
     asks = re.compile(r"default_backend|platform_dependent|\.platform *(==|!=|in )|sched_getaffin")
     files = [x for x in ROOT.glob("jaxrl/**/*.py") if asks.search(x.read_text())]
-    assert {file.parent.name for file in files} == {"tuning", "testing"}  # which poses as a GPU
+    others = {file.name for file in files if file.parent.name != "tuning"}
+    assert others == {"contract.py", "envpool.py"}  # one poses as a GPU, one has native handlers
 
 
 def test_the_switch_reaches_into_a_function_that_is_compiled_already():

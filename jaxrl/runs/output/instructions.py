@@ -9,10 +9,10 @@ from typing import Any
 import jax
 
 from jaxrl.envs import wrappers
-from jaxrl.envs.randomized import PRIVILEGED, Randomized
+from jaxrl.envs.randomized import Randomized
 from jaxrl.envs.suites import minigrid
 from jaxrl.envs.suites.envpool import EnvpoolEnv
-from jaxrl.types import Env
+from jaxrl.types import PRIVILEGED, Env
 
 _UNKNOWN = (
     "This file was exported without env=, so the environment's wrappers are not known here. Give "

@@ -67,7 +67,7 @@ def _changes_function(config: Config, name: str, *values: Any) -> bool:
         agent, spec = config.make_agent({name: value}), env.spec
         state = jax.eval_shape(lambda: agent.init(spec, key).replace(per_env=None))
         memory = jax.eval_shape(lambda: agent.initial_memory(spec))
-        act = jax.jit(lambda *inputs: agent.act(*inputs, agent.noise(spec, key), True)[:2])
+        act = jax.jit(lambda s, m, x: agent.act(s, m, x, agent.noise(spec, key), True)[:2])
         return jax.tree.leaves(state), act.lower(state, memory, row).as_text()
 
     (shapes, program), (other_shapes, other_program) = map(lowered, values)
