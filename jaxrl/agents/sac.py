@@ -108,14 +108,8 @@ class SAC(ScalingLearner):
         return nn.Sequential([self._torso(inputs), ValueHead(self.precision)])
 
     def _torso(self, inputs: PyTree) -> Torso:
-        return Torso(
-            inputs,
-            self.hidden_sizes,
-            "relu",
-            self.torso,
-            self.precision,
-            layer_norm=self.layer_norm,
-        )
+        sizes, dtype = self.hidden_sizes, self.precision
+        return Torso(inputs, sizes, "relu", self.torso, dtype, layer_norm=self.layer_norm)
 
     @property
     def critic_names(self) -> list[str]:

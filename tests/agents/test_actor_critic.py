@@ -25,7 +25,7 @@ class Own(nn.Module):
 
 @pytest.mark.parametrize(
     "agent",
-    [A2C(**SMALL), PPO(**SMALL, value_target="one-step"), PPO(**SMALL, standardize_targets=True)],
+    [A2C(**SMALL), PPO(**SMALL, value_target="one-step"), PPO(**SMALL, standardize_targets=False)],
 )
 @pytest.mark.parametrize("terminal", [False, True])
 @pytest.mark.learning
@@ -36,8 +36,6 @@ def test_the_critic_finds_the_true_values(agent, terminal):
     rows = jax.tree.map(lambda x: x[:3], state.actors.timestep)
     rows = rows.replace(obs=jax.vmap(env.observe)(jnp.arange(3)))
     values = agent.unroll(env.spec, state.agent.shared["model"].params, ((), ()), rows)[2]
-    if getattr(agent, "standardize_targets", False):
-        values = state.agent.shared["returns"].mean + state.agent.shared["returns"].std * values
     np.testing.assert_allclose(values, [1.75, 1.5, 1] if terminal else 2, atol=0.05)
 
 

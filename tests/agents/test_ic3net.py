@@ -48,6 +48,7 @@ class TestContract(Contract):
 def weights(agent, spec=SPEC):
     random = np.random.default_rng(0)
     shapes = jax.eval_shape(lambda: agent.init(spec, KEY).shared["model"].params)
+    shapes.pop("scales", None)  # random statistics would be no statistics
     return jax.tree.map(lambda x: random.normal(size=x.shape).astype(np.float32) / 2, shapes)
 
 

@@ -39,7 +39,7 @@ class TestContract(Contract):
 def test_only_a_time_limit_is_bootstrapped(terminal, value):
     env = Clock(limit=1, terminal=terminal, blind=True)
     _, metrics = jaxrl.train(QUICK.replace(gamma=0.5), env, KEY, 20_000)
-    assert metrics["q_value"][-1] == pytest.approx(value, abs=0.03)
+    assert metrics["q_value"][-1] * metrics["reward_unit"][-1] == pytest.approx(value, abs=0.03)
 
 
 def test_a_forbidden_action_is_neither_taken_nor_bootstrapped_from():

@@ -192,6 +192,7 @@ def test_a_run_stores_its_ranges_and_resumes_exactly(tmp_path):
     steady = {"anneal_entropy": False, "anneal_learning_rate": False}
     agent = jaxrl.agents.A2C(num_envs=2, rollout_length=16, hidden_sizes=(), **steady)
     options = {"randomize": {"length": (0.25, 1.0)}, "randomize.masspole": "0.05,0.5"}
+    options["max_steps_in_episode"] = 10  # so that each environment draws again after the resume
     settings = {"env_options": options, "eval_episodes": 2, "tensorboard": False, "quiet": True}
     jaxrl.runs.run(agent, "CartPole-v1", tmp_path / "whole", steps=128, **settings)
     jaxrl.runs.run(agent, "CartPole-v1", tmp_path / "parts", steps=64, **settings)

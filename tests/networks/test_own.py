@@ -107,6 +107,7 @@ def test_a_module_with_statistics_learns_and_resumes_exactly(tmp_path):
     """The observation is 100 or 101, which only its statistics let the network tell apart."""
     agent = A2C(**SMALL, module=Scalar(0.1), critic_module=lambda rngs: Keyed(rngs))
     options = {"quiet": True, "tensorboard": False, "anneal_entropy": False, "devices": 1}
+    options |= {"anneal_learning_rate": False, "scale_observations": False}
     summary = jaxrl.runs.run(agent, Quiz(), tmp_path / "whole", steps=4800, **options)
     assert summary["runs"][0]["eval_greedy"]["return"] > 0.95
     jaxrl.runs.run(agent, Quiz(), tmp_path / "cut", steps=2400, **options)
