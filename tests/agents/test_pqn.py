@@ -38,7 +38,8 @@ class TestContract(Contract):
 @pytest.mark.learning
 def test_only_a_time_limit_is_bootstrapped(terminal, value):
     env = Clock(limit=1, terminal=terminal, blind=True)
-    _, metrics = jaxrl.train(QUICK.replace(gamma=0.5), env, KEY, 20_000)
+    agent = QUICK.replace(gamma=0.5, scale_observations=False)  # on zeros, only a bias would learn
+    _, metrics = jaxrl.train(agent, env, KEY, 20_000)
     assert metrics["q_value"][-1] * metrics["reward_unit"][-1] == pytest.approx(value, abs=0.03)
 
 
