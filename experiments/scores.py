@@ -49,7 +49,7 @@ METHODS = {
     "a2c": Method("A2C", CLASSIC),
     "impala": Method("IMPALA", CLASSIC),
     "pqn": Method("PQN", {x: CLASSIC[x] for x in ("CartPole-v1", "Acrobot-v1", "MountainCar-v0")}),
-    "sac": Method("SAC", {INVENTORY: 30_000, "Pendulum-v1": 30_000, CHEETAH: 100_000}),
+    "sac": Method("SAC", {INVENTORY: 30_000, CHEETAH: 100_000}),
     "ppo 0.2": Method("PPO with `--preset 0.2`", SPARSE),
 }
 

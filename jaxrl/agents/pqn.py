@@ -47,7 +47,7 @@ class PQN(ScalingLearner):
     optimizer: OptimizerName = inherited(Learner, "optimizer", "radam")
 
     gamma: float = inherited(PPO, "gamma", 0.99)
-    q_lambda: float = traced(0.65, "The trace decay; 0 gives one-step targets.", low=0, high=1)
+    q_lambda: float = traced(0.9, "The trace decay; 0 gives one-step targets.", low=0, high=1)
     exploration: float = traced(0.01, "The final chance of a random action.", low=0, high=1)
     exploration_span: float = traced(
         0.2, "The share of the run in which that chance falls from 1.", above=0, high=1
