@@ -20,6 +20,7 @@ from jaxrl.spaces import Box, Space
 from jaxrl.types import PyTree
 
 _FLAG_STEP = 2.0  # how far apart the two values of a two-valued feature end up
+_REACH = 100.0  # in units: the statistics take in an outlier as if it lay no further out
 _SMALLEST_IMAGE_SIDE, _MOST_IMAGE_CHANNELS = 11, 16
 
 
@@ -62,6 +63,8 @@ class Spread(NamedTuple):
         before, squared, absolute = (part.ravel() for part in self[:3])
         mean = before
         if centre:
+            reach = jnp.where(self.unit > 0, _REACH * self.unit, jnp.inf).ravel()
+            x = jnp.clip(x, before - reach, before + reach)
             # Measuring from a value that occurs leaves a constant feature no rounding error.
             seen = jnp.where(chosen, x, -jnp.inf).max(0)
             seen = seen if axis_name is None else jax.lax.all_gather(seen, axis_name).max(0)

@@ -47,19 +47,23 @@ def all_presets() -> list[Preset]:
 
 
 def layers(
-    agent: str, env_names: Sequence[str], name: str | None = None
+    agent: str, env_names: Sequence[str], name: str | None = None, with_tuned: bool = True
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """For an environment that goes by these names: the settings that come unasked, and those of
     the preset with this name. Later ones win."""
     own = [preset for preset in all_presets() if agent in preset.agents]
-    tuned = [p for p in own if p.name is None and p.suits(env_names) and name not in _UNTUNED]
+    with_tuned &= name not in _UNTUNED
+    tuned = [p for p in own if p.name is None and p.suits(env_names) and with_tuned]
     named = [] if name in (None, "none") else _named(agent, own, env_names, str(name))
     bases = [p for p in own if p.name and p.name in {each.base for each in tuned + named}]
     return [p.settings for p in bases + tuned], [p.settings for p in named]
 
 
 def settings(agent: str, name: str) -> dict[str, Any]:
-    """A named preset that suits every environment, as in `PPO(**settings("ppo", "0.2"))`."""
+    """A named preset that suits every environment, as in `PPO(**settings("ppo", "0.2"))`.
+
+    Other presets also hold settings of wrappers and of the run, so give those to `runs.run`.
+    """
     unasked, named = layers(agent, ["every environment"], name)
     return {key: value for layer in unasked + named for key, value in layer.items()}
 

@@ -29,6 +29,19 @@ def test_a_flag_moves_its_input_by_two_however_rare_it_is(ones):
     assert spread.standardize(1.0, 10) - spread.standardize(0.0, 10) == pytest.approx(2, rel=1e-3)
 
 
+@pytest.mark.parametrize("outlier", [1e5, 3e38])
+def test_one_outlier_does_not_silence_a_feature(outlier):
+    rows = np.random.default_rng(1).normal(size=(100, 1000)).astype(np.float32)
+    rows[5, 0] = outlier
+    assert taken_in(rows).unit == pytest.approx(1.25, rel=0.2)
+
+
+def test_the_unit_follows_a_feature_that_really_grows():
+    rows = np.random.default_rng(1).normal(size=(100, 100)).astype(np.float32)
+    rows[1:] *= 1e6
+    assert taken_in(rows).unit == pytest.approx(1.25e6, rel=0.1)
+
+
 def test_a_constant_feature_is_zero_and_its_first_change_counts_as_a_flag():
     value = np.float32(1234.567)
     spread = taken_in(np.full((3, 7), value))

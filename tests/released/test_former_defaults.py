@@ -26,3 +26,12 @@ def test_one_preset_restores_them(name):
 def test_no_preset_leaves_the_defaults():
     assert resolve("ppo", "Breakout-MinAtar").make_agent({}) != AGENTS["ppo"]()
     assert resolve("ppo", "Breakout-MinAtar", preset="none").make_agent({}) == AGENTS["ppo"]()
+
+
+def test_an_agent_object_gets_a_named_presets_base_where_it_has_defaults():
+    named, given = (
+        resolve(agent, "Pendulum-v1", preset="monte-carlo").values
+        for agent in ("ppo", AGENTS["ppo"](initial_std=0.3))
+    )
+    assert not given["scale_rewards"]
+    assert given == named | {"initial_std": 0.3}

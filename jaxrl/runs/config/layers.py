@@ -176,8 +176,10 @@ def resolve(
     named: list[dict[str, Any]] = []
     if tuned:
         family, declared = naming.lineage(type(prototype))
-        unasked, named = presets.layers(family or name, aliases(env_name), preset)
-        if not given:
+        unasked, named = presets.layers(family or name, aliases(env_name), preset, not given)
+        if given:  # a named preset's base, for what the object leaves at its default
+            layers += [{k: v for k, v in x.items() if given.get(k) == values[k]} for x in unasked]
+        else:
             layers = [{k: v for k, v in each.items() if k not in declared} for each in unasked]
         layers += named
     tables: dict[str, dict[str, Any]] = {table: {} for table in _TABLES}
