@@ -15,8 +15,6 @@ from jaxrl.runs.config.layers import resolve
 from jaxrl.runs.execute.benchmark import measure, plan_trials
 
 AGENTS: list[tuple[str, str, dict[str, Any]]] = [
-    ("a2c", "CartPole-v1", {}),
-    ("ppo", "CartPole-v1", {}),
     ("ppo", "SparseGrid", {"curiosity": True}),
     ("feudal", "KeyDoor", {}),
     ("ic3net", "PredatorPrey-easy", {}),

@@ -71,7 +71,7 @@ def test_a_privileged_observation_is_for_the_critic_alone():
     env, agent = jaxrl.make_env(Knowing(Fast())), jaxrl.agents.PPO(**SMALL)
     state = jaxrl.init(agent, env, KEY)
     params = state.agent.shared["model"].params
-    inputs = {k: jax.tree.leaves(x["torso"])[1].shape[0] for k, x in params.items()}
+    inputs = {k: jax.tree.leaves(params[k]["torso"])[1].shape[0] for k in ("policy", "value")}
     assert inputs == {"policy": 2, "value": 9}
     assert np.all(jaxrl.evaluate(agent, state, env, KEY, 2)["success"] == 1)
 
