@@ -29,11 +29,11 @@ METHODS: dict[str, dict[str, Any]] = {
     "random": {"agent": "ppo", "learning_rate": 0, "steps": 1},  # a new policy is almost uniform
 }
 TASKS = {
-    "brax:inverted_pendulum": ("return", ["ppo"], 3),
-    "playground:CartpoleBalance": ("return", ["ppo"], 3),
+    "brax:inverted_pendulum": ("return", ["ppo"], 1),
+    "playground:CartpoleBalance": ("return", ["ppo"], 1),
     "craftax:Craftax-Classic-Symbolic-v1": ("achievements", ["ppo"], 1),
-    "navix:Navix-DoorKey-5x5-v0": ("success", ["ppo"], 3),
-    "xminigrid:MiniGrid-DoorKey-5x5": ("success", ["ppo"], 3),
+    "navix:Navix-DoorKey-5x5-v0": ("success", ["ppo"], 1),
+    "xminigrid:MiniGrid-DoorKey-5x5": ("success", ["ppo"], 1),
     "jumanji:Snake-v1": ("return", ["ppo"], 3),
     "jaxmarl:SMAX_3m": ("success", ["mappo"], 1),
     "jaxmarl:MPE_simple_spread_v3": ("return", list(METHODS), 1),
@@ -120,7 +120,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=experiments)
     parser.add_argument("--envs", nargs="+", choices=list(TASKS), default=list(TASKS))
-    parser.add_argument("--seeds", type=int, help="by default 3, or 1 on the slow tasks")
+    parser.add_argument("--seeds", type=int, help="by default 1, or 3 on Snake")
     parser.add_argument("--runs", type=Path, default=Path("runs/suites"))
     arguments = parser.parse_args()
     for task in arguments.envs:
