@@ -29,11 +29,13 @@ KEY, POINTS = ("method", "env"), 20
 INVENTORY, DOOR_KEY = "inventory:Inventory", "navix:Navix-DoorKey-5x5-v0"
 CATCH, CHEETAH = "envpool:BallInCupCatch-v1", "envpool:CheetahRun-v1"
 CLASSIC = {
-    INVENTORY: 300_000,
     **dict.fromkeys(["CartPole-v1", "Acrobot-v1", "Pendulum-v1"], 500_000),
     **dict.fromkeys(["MountainCar-v0", "MountainCarContinuous-v0"], 1_000_000),
 }
-PHYSICS = ["LunarLander-v3", "BipedalWalker-v3", "HalfCheetah-v4", "Hopper-v4"]
+PHYSICS = {
+    f"envpool:{task}": 1_000_000
+    for task in ("LunarLander-v3", "BipedalWalker-v3", "HalfCheetah-v4", "Hopper-v4")
+}
 MINATAR = {f"{game}-MinAtar": 10_000_000 for game in ("Asterix", "Freeway", "SpaceInvaders")}
 MINATAR["Breakout-MinAtar"] = 4_000_000
 SPARSE = {DOOR_KEY: 300_000, CATCH: 300_000}
@@ -45,7 +47,7 @@ class Method(NamedTuple):
 
 
 METHODS = {
-    "ppo": Method("PPO", CLASSIC | {f"envpool:{x}": 1_000_000 for x in PHYSICS} | MINATAR | SPARSE),
+    "ppo": Method("PPO", {INVENTORY: 300_000} | CLASSIC | PHYSICS | MINATAR | SPARSE),
     "a2c": Method("A2C", CLASSIC),
     "impala": Method("IMPALA", CLASSIC),
     "pqn": Method("PQN", {x: CLASSIC[x] for x in ("CartPole-v1", "Acrobot-v1", "MountainCar-v0")}),
@@ -116,7 +118,7 @@ def tables() -> list[str]:
         return [f"`{env}`", f"{steps:,}", str(len(ours)), *scores]
 
     def peer(env: str) -> list[str]:
-        return [cell(rows_of(PEER, env), policy) for policy in ("greedy", "return")]
+        return [cell(rows_of(PEER, env), x) or "not measured" for x in ("greedy", "return")]
 
     head, others = ["Task", "Steps", "Seeds", "Greedy", "Sampled"], ["a2c", "impala", "pqn"]
     ppo = [against(*task, "ppo") + peer(task[0]) for task in METHODS["ppo"].steps.items()]

@@ -57,7 +57,9 @@ def test_the_entropy_reaches_its_target_on_nested_observations_and_shaped_action
             return fields | {"obs": fields["obs"] | {"scalar": jnp.float32(number)}}
 
     env = Small(Box((2, 1), low=-1, high=2))
-    agent = QUICK.replace(initial_temperature=0.1, torso="mlp", scale_rewards=False, layer_norm=False)
+    agent = QUICK.replace(
+        initial_temperature=0.1, torso="mlp", scale_rewards=False, layer_norm=False
+    )
     _, metrics = jaxrl.train(agent, env, KEY, 10_000)
     assert metrics["entropy"][-30:].mean() == pytest.approx(-2, abs=0.3)
 
