@@ -1,8 +1,9 @@
-"""Times each agent's preset, and how PPO's time and memory grow, as `jaxrl bench` does.
+"""Times each agent, and how PPO's time and memory grow, as `jaxrl bench` does.
 
-Run it on an otherwise idle machine:  python experiments/speed.py [agents] [growth]
+Run it on an otherwise idle machine:  python experiments/speed.py [agents] [defaults] [growth]
 """
 
+import statistics
 import sys
 import time
 from typing import Any
@@ -12,7 +13,7 @@ from tables import RESULTS, replace_rows
 
 import jaxrl
 from jaxrl.runs.config.layers import resolve
-from jaxrl.runs.execute.benchmark import measure, plan_trials
+from jaxrl.runs.execute.benchmark import Stopwatch, measure, plan_trials
 
 AGENTS: list[tuple[str, str, dict[str, Any]]] = [
     ("ppo", "SparseGrid", {"curiosity": True}),
@@ -21,6 +22,10 @@ AGENTS: list[tuple[str, str, dict[str, Any]]] = [
     ("librarian", "ModuleLibrary-frozen", {}),
     ("i2a", "MiniPacman-regular", {"preset": "small"}),
     ("unreal", "WordRoom", {}),
+]
+GENERAL = [
+    *((agent, "CartPole-v1") for agent in ("ppo", "a2c", "impala", "pqn")),
+    *(("ppo", "Pendulum-v1"), ("ppo", "Breakout-MinAtar"), ("sac", "Pendulum-v1")),
 ]
 BASE = {"num_envs": 16, "rollout_length": 32, "seeds": 2}
 
@@ -45,6 +50,20 @@ def agents() -> None:
         replace_rows(RESULTS / "speed.csv", [row], ["agent"])
 
 
+def defaults() -> None:
+    """Today's defaults against those of 0.2, in alternating trials of about half a second."""
+    for agent, env in GENERAL:
+        configs = [resolve(agent, env, preset=name) for name in ("none", "0.2")]
+        watches = [Stopwatch(plan_trials(config).runs, 1) for config in configs]
+        for watch in watches:
+            watch.run(80)  # past SAC's random steps
+        counts = [max(round(0.5 * 4 / watch.run(4)[1]), 1) for watch in watches]
+        trials = [[w.run(n) for w, n in zip(watches, counts, strict=True)] for _ in range(7)]
+        new, old = zip(*([steps / seconds for steps, seconds in x] for x in trials), strict=True)
+        ratio = statistics.median(a / b for a, b in zip(new, old, strict=True))
+        print(f"{agent} {env}: {statistics.median(new):,.0f} steps/s, {ratio:.2f} of 0.2's")
+
+
 def growth() -> None:
     base = bench("ppo", "CartPole-v1", **BASE)
     for name, size in BASE.items():
@@ -61,7 +80,7 @@ def growth() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"agents": agents, "growth": growth}
+    parts = {"agents": agents, "defaults": defaults, "growth": growth}
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"Unknown part {unknown.pop()}. Choose from: {', '.join(parts)}.")
     for part in sys.argv[1:] or parts:
