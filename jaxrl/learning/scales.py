@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 from jaxrl.learning.statistics import RunningMoments
 from jaxrl.losses.masking import masked_mean, wide
 from jaxrl.spaces import Box, Space
+from jaxrl.tuning.columns import computed_once
 from jaxrl.types import PyTree
 
 _FLAG_STEP = 2.0  # how far apart the two values of a two-valued feature end up
@@ -47,7 +48,7 @@ class Spread(NamedTuple):
         varies = self.unit > 0
         factor = 1 / jnp.where(varies, self.unit, 1e-30)
         limit = jnp.where(varies, clip, jnp.minimum(clip, _FLAG_STEP) * (self.rows > 0))
-        return jnp.clip((x - self.mean) * factor, -limit, limit)
+        return computed_once(jnp.clip((x - self.mean) * factor, -limit, limit), self.mean.size)
 
     def update(self, x: Array, mask: Array, axis_name: str | None, centre: bool = True) -> "Spread":
         """Adds the rows of x [..., *shape] that mask [...] selects."""

@@ -48,6 +48,14 @@ def laid_out(x: Array) -> Array:
     return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 
+def computed_once(x: Array, features: int) -> Array:
+    """x, which is a network's input. XLA would compute a narrow one again for each unit of the
+    first layer, by fusing it into `outer_sum`, but it does not fuse across a reduction."""
+    if current().products not in ("cpu", "columns") or features > _NARROW:
+        return x
+    return jnp.stack([x, jnp.full_like(x, -jnp.inf)]).max(0)
+
+
 def outer_sum(left: Array, right: Array) -> Array:
     """`left.T @ right` for a few rows, with no reduction, so that it fuses with what reads it."""
     pairs = zip(jnp.unstack(left), jnp.unstack(right), strict=True)
