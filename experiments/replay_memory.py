@@ -6,9 +6,8 @@ It reads Linux's count:  python experiments/replay_memory.py
 import resource
 import tempfile
 
-import jax
-
 import jaxrl
+from jaxrl.tuning.memory import size_in_bytes
 
 BRIEF = {"steps": 96, "log_every": 32, "checkpoint_every": 32, "eval_episodes": 1, "quiet": True}
 
@@ -17,7 +16,7 @@ def peak_and_size(rows: int) -> tuple[int, int]:
     with tempfile.TemporaryDirectory() as out:
         jaxrl.runs.run("sac", "Pendulum-v1", out, replay_size=rows, devices=1, **BRIEF)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        return peak, sum(x.nbytes for x in jax.tree.leaves(jaxrl.load(out)[1].agent.per_env))
+        return peak, size_in_bytes(jaxrl.load(out)[1].agent.per_env)
 
 
 if __name__ == "__main__":

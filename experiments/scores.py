@@ -145,9 +145,9 @@ def draw(out: Path) -> None:
 
     figure = Figure(figsize=(10, 8.5), dpi=100, layout="constrained")
     for env, axes in zip(METHODS["ppo"].steps, figure.subplots(4, 4).flat, strict=True):
+        # Seeds finish at different updates, so the points at the very end hold only some.
+        end = 0.99 * METHODS["ppo"].steps[env]
         for number, method in enumerate(["ppo", "a2c", "impala", "pqn", "ppo 0.2"]):
-            # Seeds finish at different updates, so the points at the very end hold only some.
-            end = 0.99 * METHODS["ppo"].steps[env]
             if rows := [x for x in rows_of(CURVES, env, method) if int(x["env_steps"]) < end]:
                 steps, low, median, high = np.array([list(r.values())[2:] for r in rows], float).T
                 label = METHODS[method].title.replace("`", "")
