@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl import BadInput, losses
-from jaxrl.learning.fit import Model, device_share, fit
+from jaxrl.learning.fit import Model, fit
 from jaxrl.learning.learner import Learner
 from jaxrl.learning.replay import Replay
 from jaxrl.networks.layers import Dense
@@ -92,8 +92,7 @@ class DQN(Learner):
         def loss(params: Any, minibatch: Any) -> tuple[Array, dict[str, Array]]:
             obs, action, returns, valid = minibatch
             values = jnp.take_along_axis(network.apply(params, obs), action[:, None], 1)[:, 0]
-            error = losses.value_loss(values, returns, mask=valid)
-            return device_share(valid, axis_name) * error, {}
+            return losses.value_loss(values, returns, mask=valid), {}
 
         model, metrics = fit(
             loss,
@@ -103,6 +102,7 @@ class DQN(Learner):
             axis_name=axis_name,
             key=fit_key,
             minibatches=self.minibatches,
+            valid=lambda minibatch: minibatch[-1],
         )
         target = optax.incremental_update(model.params, target, self.target_rate)
         exploration = jnp.maximum(1 - progress / self.exploration_span, self.exploration)

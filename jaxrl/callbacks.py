@@ -1,6 +1,7 @@
 """Calls from a compiled program into Python, whose exceptions come out as themselves.
 
-XLA reduces an exception to text. So `call_python` keeps it, and `surfaced` raises it again.
+XLA reduces an exception to text. So `call_python` keeps it, and `run_raising_host_errors`
+raises it again.
 """
 
 import logging
@@ -29,7 +30,7 @@ def call_python(function: Callable[..., Any], shapes: Any, *arguments: Any) -> A
     return io_callback(guarded, shapes, *arguments)
 
 
-def surfaced(program: Callable[..., Any], *arguments: Any) -> Any:
+def run_raising_host_errors(program: Callable[..., Any], *arguments: Any) -> Any:
     """Runs a program to its end. If one of its calls into Python raised, raises the same."""
 
     def is_news(record: logging.LogRecord) -> bool:

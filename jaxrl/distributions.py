@@ -6,7 +6,7 @@ that a saturated tanh is never inverted. Narrower floats are widened to float32 
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,30 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl.losses.actor_critic import categorical_entropy
-from jaxrl.losses.masking import weights, wide
+from jaxrl.losses.masking import at_least_float32, weights
 from jaxrl.tuning import softmax
 
 __all__ = ["Categorical", "Distribution", "Gaussian", "MultiCategorical"]
+
+
+@runtime_checkable
+class Distribution(Protocol):
+    """What a policy's head returns. Any class with these five methods is one."""
+
+    def sample(self, key: Array) -> Array:
+        """One sample for each row."""
+
+    def mode(self) -> Array:
+        """The sample that a greedy policy takes."""
+
+    def action(self, sample: Array) -> Array:
+        """The sample as the environment takes it."""
+
+    def log_prob(self, sample: Array) -> Array:
+        """One number for each row."""
+
+    def entropy(self) -> Array:
+        """One number for each row."""
 
 
 class Categorical(NamedTuple):
@@ -32,7 +52,7 @@ class Categorical(NamedTuple):
         """
         if allowed is None:
             return self
-        allowed, logits = weights(allowed), wide(self.logits)
+        allowed, logits = weights(allowed), at_least_float32(self.logits)
         if allowed.dtype != bool:
             logits += jnp.log(allowed)
         return Categorical(jnp.where(allowed, logits, -1e30))
@@ -42,17 +62,17 @@ class Categorical(NamedTuple):
 
     def perturbed(self, gumbel: Array) -> Array:
         """The sample that this [..., n] noise gives."""
-        return softmax.argmax(wide(self.logits) + gumbel)
+        return softmax.argmax(at_least_float32(self.logits) + gumbel)
 
     def mode(self) -> Array:
-        return self.logits.argmax(-1)
+        return softmax.argmax(self.logits)
 
     def action(self, sample: Array) -> Array:
         return sample
 
     def log_prob(self, sample: Array) -> Array:
         """A sample that is no choice, such as the padding label -100, gives 0."""
-        return softmax.log_prob_of(wide(self.logits), sample)
+        return softmax.log_prob_of(at_least_float32(self.logits), sample)
 
     def entropy(self) -> Array:
         return categorical_entropy(self.logits)
@@ -110,13 +130,13 @@ class Gaussian(NamedTuple):
 
     def perturbed(self, normal: Array) -> Array:
         """The sample that this [..., d] noise gives."""
-        return wide(self.mean) + jnp.exp(wide(self.log_std)) * normal
+        return at_least_float32(self.mean) + jnp.exp(at_least_float32(self.log_std)) * normal
 
     def mode(self) -> Array:
-        return wide(self.mean)
+        return at_least_float32(self.mean)
 
     def action(self, sample: Array) -> Array:
-        sample, low, high = wide(sample), jnp.asarray(self.low), jnp.asarray(self.high)
+        sample, low, high = at_least_float32(sample), jnp.asarray(self.low), jnp.asarray(self.high)
         if low.size == sample.shape[-1]:
             sample = sample.reshape(*sample.shape[:-1], *low.shape)
         if self.squash:
@@ -128,7 +148,7 @@ class Gaussian(NamedTuple):
 
     def log_prob(self, sample: Array) -> Array:
         """The log-density of the sample; when squashing, that of its tanh."""
-        sample, log_std = wide(sample), wide(self.log_std)
+        sample, log_std = at_least_float32(sample), at_least_float32(self.log_std)
         z = (sample - self.mean) * jnp.exp(-log_std)
         density = -(z**2) / 2 - log_std - math.log(2 * math.pi) / 2
         if self.squash:
@@ -138,7 +158,7 @@ class Gaussian(NamedTuple):
 
     def entropy(self) -> Array:
         """The entropy before any clipping or squashing."""
-        return (wide(self.log_std) + math.log(2 * math.pi * math.e) / 2).sum(-1)
+        return (at_least_float32(self.log_std) + math.log(2 * math.pi * math.e) / 2).sum(-1)
 
 
 class Joint(NamedTuple):
@@ -178,4 +198,5 @@ def _joined(choices: Array, numbers: Array) -> Array:
     return jnp.concatenate([choices.astype(numbers.dtype), numbers], -1)
 
 
-Distribution = Categorical | MultiCategorical | Gaussian | Joint
+# Ours can also be `perturbed` with noise that was drawn beforehand.
+Perturbable = Categorical | MultiCategorical | Gaussian | Joint

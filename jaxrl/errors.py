@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import sys
 from collections.abc import Iterable
 
 
@@ -25,3 +26,15 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
 
 def _initials(name: str) -> str:
     return "".join(word[0] for word in re.findall("[^-_]+", name))
+
+
+def check_divides(total: int, what: str, parts: int, into: str) -> None:
+    """Raises unless `total` is a multiple of `parts`."""
+    if total % parts:
+        raise BadInput(
+            f"{total} {what} do not divide into {parts} {into}. Make one a multiple of the other."
+        )
+
+
+def warn(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

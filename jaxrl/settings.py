@@ -10,7 +10,7 @@ import types
 import typing
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
-from typing import Any, ClassVar, Literal, Self, dataclass_transform
+from typing import Any, Literal, Self, dataclass_transform
 
 import jax
 import numpy as np
@@ -35,8 +35,7 @@ def inherited(parent: type, name: str, default: Any = dataclasses.MISSING) -> An
     """Redeclares the setting of a parent, or of any class, perhaps with another default."""
     field = {field.name: field for field in dataclasses.fields(parent)}[name]
     default = field.default if default is dataclasses.MISSING else default
-    kw_only = field.kw_only or dataclasses.MISSING  # or as the place where it is redeclared says
-    return dataclasses.field(default=default, metadata=field.metadata, kw_only=kw_only)  # type: ignore[arg-type]
+    return dataclasses.field(default=default, metadata=field.metadata)
 
 
 def opaque(default: Any = dataclasses.MISSING) -> Any:
@@ -74,9 +73,9 @@ def _take_new_defaults(cls: Any) -> None:
         kind = typing.get_type_hints(parent)[name]
         kinds = [kind, *typing.get_args(kind)] if isinstance(kind, types.UnionType) else [kind]
         spellings = [*kinds, *(getattr(each, "__name__", each) for each in kinds)]
-        if hasattr(value, "__get__"):  # a method, which may be older than a keyword-only setting
-            own |= {name: ClassVar} if field.kw_only and name not in own else {}
-        elif field.metadata and own.get(name, kind) in spellings:
+        if isinstance(value, types.FunctionType | property) and name not in own:
+            raise BadInput(f"{cls.__name__}.{name} is a method, but also a setting. Rename it.")
+        if field.metadata and own.get(name, kind) in spellings:
             own[name] = kind
             value = tuple(value) if isinstance(value, list) else value
             setattr(cls, name, inherited(cls, name, value))

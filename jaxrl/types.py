@@ -36,7 +36,7 @@ CARRY = 2**30  # where a `Counter` carries over
 PRIVILEGED = "privileged"  # the constant of a spec that names the entries for a critic alone
 
 
-def beside(metrics: Metrics, *taken: str) -> Metrics:
+def avoiding_names(metrics: Metrics, *taken: str) -> Metrics:
     """An agent's metrics, with "agent_" before each name that is about to get another meaning."""
     return {f"agent_{name}" if name in taken else name: x for name, x in metrics.items()}
 
@@ -116,7 +116,7 @@ class TimeStep(struct.PyTreeNode):
         return self.stats.get("game_over", self.last)
 
 
-class Scored(NamedTuple):
+class WithLogProb(NamedTuple):
     """The extras of an agent that acts with a lag. The window keeps the two apart."""
 
     extras: PyTree
@@ -134,6 +134,7 @@ class Trajectory(struct.PyTreeNode):
     ended: Array  # [T, B]; the transition completed an episode
     episodes: dict[str, Array]  # [T, B]; that episode's return, length and stats, where `ended`
     acting_log_probs: Array | None = None  # [T, B]; of the actions, if older weights took them
+    log_probs: Array | None = None  # [T, B]; of the actions by the present weights, in A2C's loss
 
     @property
     def valid(self) -> Array:
@@ -272,7 +273,7 @@ class Agent(Settings):
 
     @property
     def acts_with_lag(self) -> bool:
-        """Whether windows are played by the state of one update ago. `act` then gives `Scored`."""
+        """Whether the state of one update ago plays each window. `act` then gives `WithLogProb`."""
         return False
 
     def batch_shape(self, spec: Spec) -> tuple[int, int]:

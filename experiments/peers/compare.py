@@ -120,7 +120,7 @@ def count(field: dict[str, Contestant], workload: Workload) -> list[dict]:
             for name, (command, variables) in field.items()
         }
         found = {name: reply(process) for name, process in processes.items()}
-    kept = "operations", "host_launches", "compile_seconds", "program_bytes", "estimated_bytes"
+    kept = "operations", "host_launches", "compile_seconds", "program_bytes"
     return [
         {"contestant": name, **{key: round(each[key]) for key in kept if key in each}}
         for name, each in found.items()

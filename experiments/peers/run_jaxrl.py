@@ -49,10 +49,13 @@ def prepare(workload: Workload) -> Trial:
 
     if ROUTE == "default":
         watch = Stopwatch(runs, devices_for(config, runs, steps=math.inf))
+        start = watch.program.fetch(watch.placed)
 
         def through_program() -> tuple[float, object]:
-            watch.placed = watch.program.place(watch.start)
-            return watch.run(workload.iterations)[0], lambda: score(watch.state())
+            watch.placed = watch.program.place(start)
+            return watch.run(workload.iterations)[0], lambda: score(
+                watch.program.fetch(watch.placed)
+            )
 
         return through_program
 

@@ -1,31 +1,23 @@
 """Advantage actor-critic: the synchronous form of A3C (Mnih et al. 2016, arXiv:1602.01783)."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl import losses
-from jaxrl.agents.ppo import PPO
-from jaxrl.distributions import Distribution
+from jaxrl.agents.actor_critic import ActorCritic
 from jaxrl.errors import BadInput
-from jaxrl.learning import policy as acting
-from jaxrl.learning.fit import Optimizer, device_share, fit
-from jaxrl.learning.learner import annealed, with_metrics
-from jaxrl.learning.scales import Scales
+from jaxrl.learning.fit import fit
+from jaxrl.learning.learner import Learner, annealed
 from jaxrl.learning.scaling import updates_scales
-from jaxrl.learning.statistics import explained_variance
-from jaxrl.learning.windows import device_shares, window_gae
+from jaxrl.learning.statistics import Scales, explained_variance
 from jaxrl.losses.masking import masked_mean, standardized
-from jaxrl.networks.heads import Deviation
-from jaxrl.networks.layers import Activation
-from jaxrl.networks.memory import MemoryKind
-from jaxrl.networks.torsos import TorsoKind
-from jaxrl.networks.towers import ActorCriticNetwork
-from jaxrl.settings import inherited, static, traced
+from jaxrl.settings import inherited, traced
 from jaxrl.types import AgentState, Metrics, PyTree, Spec, Trajectory
 
 
@@ -46,59 +38,37 @@ class RecentEpisodes(NamedTuple):
         return RecentEpisodes(*rows[:, latest[::-1]])
 
 
-class A2C(acting.PolicyLearner):
+class A2C(ActorCritic):
     """Advantage actor-critic: one gradient step on each batch."""
 
-    learning_rate: float = inherited(PPO, "learning_rate", 3e-3)
-    num_envs: int = inherited(PPO, "num_envs", 16)
-    anneal_learning_rate: bool = inherited(PPO, "anneal_learning_rate")
-    rollout_length: int = inherited(PPO, "rollout_length", 16)
-    gamma: float = inherited(PPO, "gamma", 0.99)
-    gae_lambda: float = inherited(PPO, "gae_lambda", 0.9)
+    learning_rate: float = inherited(Learner, "learning_rate", 3e-3)
+    rollout_length: int = inherited(Learner, "rollout_length", 16)
+    anneal_learning_rate: bool = inherited(Learner, "anneal_learning_rate", True)
+    value_weight: float = inherited(ActorCritic, "value_weight", 1.0)
+
     entropy_weight: float = traced(0.01, "The weight of the entropy bonus.", low=0)
-    value_weight: float = inherited(PPO, "value_weight", 1.0)
-    standardize_advantages: bool = inherited(PPO, "standardize_advantages")
-
-    torso: TorsoKind = inherited(PPO, "torso")
-    hidden_sizes: tuple[int, ...] = inherited(PPO, "hidden_sizes")
-    activation: Activation = inherited(PPO, "activation")
-    memory: MemoryKind = inherited(PPO, "memory")
-    memory_size: int = inherited(PPO, "memory_size")
-    shared_network: bool = inherited(PPO, "shared_network")
-    deviation: Deviation = inherited(PPO, "deviation")
-    initial_std: float = inherited(PPO, "initial_std")
-    squash: bool = inherited(PPO, "squash")
-    module: Any = inherited(PPO, "module")
-    privileged: tuple[str, ...] = inherited(PPO, "privileged")
-    critic_module: Any = inherited(PPO, "critic_module")
-    scale_actions: bool = inherited(PPO, "scale_actions")
-
     value_learning_rate: float | None = traced(
         None, "The value network's step size; none uses learning_rate.", low=0
     )
     value_max_grad_norm: float | None = traced(
         None, "The value network's gradient limit; none uses max_grad_norm.", above=0
     )
-    anneal_entropy: bool = static(True, "Lower the entropy bonus linearly to 0 over the run.")
 
     def check(self, spec: Spec, devices: int = 1) -> None:
-        acting.check_network(self, spec)
+        super().check(spec, devices)
         for name in ("value_learning_rate", "value_max_grad_norm"):
             if self.shared_network and getattr(self, name) is not None:
                 raise BadInput(f"A shared network has one optimiser, so {name} must be none.")
 
-    def network(self, spec: Spec) -> ActorCriticNetwork:
-        return acting.make_network(self, spec)
-
-    def initial_memory(self, spec: Spec) -> PyTree:
-        return acting.make_memory(self)
-
-    def optimizers(self, progress: ArrayLike = 0.0) -> Optimizer:
+    def optimizers(self, progress: ArrayLike = 0.0) -> optax.GradientTransformation:
         """One for each network, so that each has its own rate and is clipped apart."""
         if self.shared_network:
             return self.make_optimizer(progress)
         value = self.make_optimizer(progress, self.value_learning_rate, self.value_max_grad_norm)
-        return {"policy": self.make_optimizer(progress), "value": value}
+        return optax.partition(
+            {"policy": self.make_optimizer(progress), "value": value},
+            lambda params: {name: "value" if name == "value" else "policy" for name in params},
+        )
 
     def init(self, spec: Spec, key: Array) -> AgentState:
         model = self.new_model(spec, self.initial_params(spec, key), self.optimizers())
@@ -123,7 +93,15 @@ class A2C(acting.PolicyLearner):
         loss = functools.partial(self.loss, state.spec, entropy_weight, axis_name)
         before = state.shared["model"]
         optimizers = self.optimizers(progress)
-        model, metrics = fit(loss, before, optimizers, trajectory, key=key, axis_name=axis_name)
+        model, metrics = fit(
+            loss,
+            before,
+            optimizers,
+            trajectory,
+            key=key,
+            axis_name=axis_name,
+            valid=lambda window: window.valid,
+        )
 
         recent = state.shared["recent"].update(trajectory, axis_name)
         policy, value = model.params["policy"], model.params["value"]
@@ -139,18 +117,6 @@ class A2C(acting.PolicyLearner):
             "mean_rew_step": masked_mean(trajectory.after.reward, trajectory.valid, axis_name),
         }
         return state.replace(shared={"model": model, "recent": recent}), metrics | diagnostics
-
-    @staticmethod
-    def log_probs(policy: Distribution, trajectory: Trajectory) -> Array:
-        """[T, B]: the log-probabilities of the samples, from the policy at all T + 1 rows."""
-        return acting.sample_log_probs(policy, trajectory)
-
-    def advantages(self, trajectory: Trajectory, values: Array) -> tuple[Array, Array]:
-        """As `PPO.advantages`."""
-        return window_gae(trajectory, values, self.gamma, self.gae_lambda)
-
-    def _targets(self, trajectory: Trajectory, values: Array, log_probs: Array) -> Any:
-        return self.advantages(trajectory, values)
 
     def loss(
         self,
@@ -168,23 +134,22 @@ class A2C(acting.PolicyLearner):
         _, policy, values = self.unroll(spec, params, trajectory.start_memory, trajectory.steps)
         recorded = jax.lax.stop_gradient(values)
         log_probs = self.log_probs(policy, trajectory)
-        targets = self._targets(trajectory, recorded, jax.lax.stop_gradient(log_probs))
-        advantages, returns, own = with_metrics(targets, 2)
+        trajectory = trajectory.replace(log_probs=jax.lax.stop_gradient(log_probs))
+        advantages, returns, *metrics = self.advantages(trajectory, recorded)
         if self.standardize_advantages:
             advantages = standardized(advantages, mask, axis_name)
         policy_loss = losses.policy_gradient_loss(log_probs, advantages, mask=mask)
         value_loss = 2 * losses.value_loss(values[:-1], returns, mask=mask)
         entropy = masked_mean(policy.entropy()[:-1], mask)
         loss = policy_loss + self.value_weight * value_loss - entropy_weight * entropy
-        share = device_share(mask, axis_name)
-        return share * loss, {
-            "policy_loss": share * policy_loss,
-            "value_loss": share * value_loss,
-            "entropy": share * entropy,
+        return loss, {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
             "Q": masked_mean(returns, mask, axis_name),
             "vpreds": masked_mean(recorded[:-1], mask, axis_name),
             "explained_variance": explained_variance(recorded[:-1], returns, mask, axis_name),
-            **(device_shares(own, trajectory, axis_name) if own else {}),
+            **dict(*metrics),
         }
 
 

@@ -1,27 +1,31 @@
 """The parallelised Q-network (Gallici et al. 2024, arXiv:2407.04811)."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl import losses, spaces
+from jaxrl.agents.actor_critic import ActorCritic
 from jaxrl.agents.ppo import PPO
+from jaxrl.distributions import Categorical
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import fit
-from jaxrl.learning.learner import Learner, OptimizerName, overrides
-from jaxrl.learning.scales import Scales
+from jaxrl.learning.learner import Learner, OptimizerName
 from jaxrl.learning.scaling import ScalingLearner, updates_scales
-from jaxrl.learning.windows import check_minibatches
+from jaxrl.learning.statistics import Scales
+from jaxrl.learning.windows import check_minibatches, minibatched
+from jaxrl.networks import state as module_state
 from jaxrl.networks.layers import Dense
-from jaxrl.networks.memory import Core, MemoryKind, empty_memory
+from jaxrl.networks.memory import MemoryKind
+from jaxrl.networks.own import as_torso
 from jaxrl.networks.torsos import Torso, TorsoKind, check_torso
-from jaxrl.networks.towers import Tower
-from jaxrl.settings import inherited, static, traced
-from jaxrl.tuning.softmax import argmax
+from jaxrl.networks.towers import Tower, initial_memory, make_core
+from jaxrl.settings import inherited, traced
 from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
 
 
@@ -46,7 +50,7 @@ class PQN(ScalingLearner):
     max_grad_norm: float | None = inherited(Learner, "max_grad_norm", 10.0)
     optimizer: OptimizerName = inherited(Learner, "optimizer", "radam")
 
-    gamma: float = inherited(PPO, "gamma", 0.99)
+    gamma: float = inherited(ActorCritic, "gamma")
     q_lambda: float = traced(0.9, "The trace decay; 0 gives one-step targets.", low=0, high=1)
     exploration: float = traced(0.01, "The final chance of a random action.", low=0, high=1)
     exploration_span: float = traced(
@@ -55,30 +59,36 @@ class PQN(ScalingLearner):
     epochs: int = inherited(PPO, "epochs", 2)
     minibatches: int = inherited(PPO, "minibatches", 8)
 
-    torso: TorsoKind = inherited(PPO, "torso")
-    hidden_sizes: tuple[int, ...] = inherited(PPO, "hidden_sizes")
-    memory: MemoryKind = inherited(PPO, "memory")
-    memory_size: int = static(64, "The width of the recurrent core.", low=1)
+    torso: TorsoKind = inherited(ActorCritic, "torso")
+    hidden_sizes: tuple[int, ...] = inherited(ActorCritic, "hidden_sizes")
+    memory: MemoryKind = inherited(ActorCritic, "memory")
+    memory_size: int = inherited(ActorCritic, "memory_size")
+    module: Any = inherited(ActorCritic, "module")
+    core: Any = inherited(ActorCritic, "core")
 
     def check(self, spec: Spec, devices: int = 1) -> None:
         if not isinstance(spec.action, spaces.Discrete):
             raise BadInput(f"pqn needs Discrete actions, but they are {spec.action}. Use ppo.")
         check_torso(spec.obs, self.torso)
-        check_minibatches(self, spec, devices)
+        check_minibatches(self, spec, devices, self.initial_memory(spec))
 
     def network(self, spec: Spec) -> Tower:
         assert isinstance(spec.action, spaces.Discrete)
-        dtype = self.precision
-        torso = Torso(spec.obs, self.hidden_sizes, "relu", self.torso, dtype, layer_norm=True)
-        core = Core(self.memory, self.memory_size, dtype)
-        return Tower(torso, core, Dense(spec.action.n, 1.0, dtype))
+        return Tower(*self._trunk(spec), Dense(spec.action.n, 1.0, self.precision))
 
     def initial_memory(self, spec: Spec) -> PyTree:
-        return empty_memory(self.memory, self.memory_size)
+        return initial_memory(*self._trunk(spec), spec.obs)
+
+    def _trunk(self, spec: Spec) -> tuple[nn.Module, nn.Module | None]:
+        core = make_core(self.memory, self.memory_size, self.precision, self.core)
+        if self.module is not None:
+            return as_torso(spec.obs, self.module), core
+        sizes, dtype = self.hidden_sizes, self.precision
+        return Torso(spec.obs, sizes, "relu", self.torso, dtype, layer_norm=True), core
 
     def init(self, spec: Spec, key: Array) -> AgentState:
         row = self.initial_memory(spec), spaces.zeros(spec.obs, 1), jnp.ones(1, bool)
-        params = self.network(spec).init(key, *row)["params"]
+        params = module_state.init(self.network(spec), key, *row)
         model = self.new_model(spec, params, self.make_optimizer())
         return AgentState(spec, {"model": model, "exploration": jnp.float32(1)})
 
@@ -87,8 +97,8 @@ class PQN(ScalingLearner):
     ) -> tuple[PyTree, Array]:
         """The memory after [T, ...] rows, and the values of all actions at each."""
         obs = self.inputs(params, obs)
-        result: PyTree = self.network(spec).apply({"params": params}, memory, obs, first)
-        return result[0], self.outputs(params, result[2].astype(jnp.float32))
+        memory, _, values = module_state.apply(self.network(spec), params, memory, obs, first)
+        return memory, self.outputs(params, values.astype(jnp.float32))
 
     def noise(self, spec: Spec, key: Array) -> Array:
         """A coin that decides whether to explore, and a random value for each action."""
@@ -102,7 +112,7 @@ class PQN(ScalingLearner):
         memory, (values,) = self.unroll(state.spec, state.shared["model"].params, memory, *row)
         if not greedy:
             values = jnp.where(noise[0] < state.shared["exploration"], noise[1:], values)
-        return argmax(_allowed(values, timestep)), memory, ()
+        return Categorical(_allowed(values, timestep)).mode(), memory, ()
 
     def unit(self, scales: Scales) -> ArrayLike:
         return scales.return_unit(self.gamma)
@@ -122,8 +132,7 @@ class PQN(ScalingLearner):
         batch = Batch(
             before.obs, before.first, trajectory.action, targets, trajectory.valid, memory
         )
-        if self.memory == "none":
-            batch = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch)
+        batch, axis = minibatched(batch, memory)
         model, metrics = fit(
             functools.partial(self.loss, state.spec),
             model,
@@ -132,10 +141,9 @@ class PQN(ScalingLearner):
             key=key,
             epochs=self.epochs,
             minibatches=self.minibatches,
-            axis=0 if self.memory == "none" else 1,
+            axis=axis,
             axis_name=axis_name,
             valid=lambda minibatch: minibatch.valid,
-            whole=overrides(self, PQN, "loss", "unroll", "network"),
         )
         left = jnp.maximum(1 - jnp.asarray(progress, jnp.float32) / self.exploration_span, 0)
         exploration = self.exploration + left * (1 - self.exploration)

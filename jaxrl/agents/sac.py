@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from dataclasses import KW_ONLY
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -15,22 +15,25 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl import losses, spaces
-from jaxrl.agents.ppo import PPO
+from jaxrl.agents.actor_critic import (
+    ActorCritic,
+    check_privileged,
+    is_bounded_box,
+    privileged_entries,
+)
 from jaxrl.distributions import Gaussian
-from jaxrl.errors import BadInput
-from jaxrl.learning.fit import Model, check_divides, fit
+from jaxrl.errors import BadInput, check_divides
+from jaxrl.learning.fit import Model, fit
 from jaxrl.learning.learner import Learner
-from jaxrl.learning.policy import check_privileged, privileged_entries
 from jaxrl.learning.replay import Replay, per_env_draws
-from jaxrl.learning.scales import Scales
 from jaxrl.learning.scaling import ScalingLearner, updates_scales
+from jaxrl.learning.statistics import Scales
+from jaxrl.networks import state as module_state
 from jaxrl.networks.heads import PolicyHead, ValueHead, policy_noise
+from jaxrl.networks.own import as_torso
 from jaxrl.networks.torsos import Torso, TorsoKind, check_torso
 from jaxrl.networks.towers import without
 from jaxrl.settings import inherited, static, traced
-from jaxrl.tuning import columns
-from jaxrl.tuning.activations import tanh
-from jaxrl.tuning.memory import device_memory, size_in_bytes
 from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
 
 
@@ -44,6 +47,20 @@ class Batch(NamedTuple):
     valid: Array
 
 
+class _OwnCritic(nn.Module):
+    """A user's module encodes the observation, and dense layers join the action to that."""
+
+    encoder: nn.Module
+    dense_layers: Callable[[PyTree], nn.Module]  # given the spaces of their inputs
+    precision: str
+
+    @nn.compact
+    def __call__(self, inputs: tuple[PyTree, Array]) -> Array:
+        both = self.encoder(inputs[0]), inputs[1]
+        layers = self.dense_layers(tuple(spaces.Box(x.shape[-1:]) for x in both))
+        return ValueHead(self.precision)(layers(both))
+
+
 class SAC(ScalingLearner):
     """Soft actor-critic: twin critics, a learned temperature and a replay on the device."""
 
@@ -53,7 +70,7 @@ class SAC(ScalingLearner):
     max_grad_norm: float | None = inherited(Learner, "max_grad_norm", None)
     epsilon: float = inherited(Learner, "epsilon", 1e-8)
 
-    gamma: float = inherited(PPO, "gamma", 0.99)
+    gamma: float = inherited(ActorCritic, "gamma", 0.99)
     gradient_steps: int | None = static(
         None, "Optimiser steps in an update; none is one for each environment step.", low=1
     )
@@ -66,11 +83,11 @@ class SAC(ScalingLearner):
     initial_temperature: float = traced(0.01, "The entropy's weight at the start.", above=0)
     target_entropy: float = traced(-1.0, "The entropy aimed at, for each action dimension.")
 
-    torso: TorsoKind = inherited(PPO, "torso")
-    hidden_sizes: tuple[int, ...] = inherited(PPO, "hidden_sizes", (128, 128))
-    privileged: tuple[str, ...] = inherited(PPO, "privileged")
-
-    _: KW_ONLY
+    torso: TorsoKind = inherited(ActorCritic, "torso")
+    hidden_sizes: tuple[int, ...] = inherited(ActorCritic, "hidden_sizes", (128, 128))
+    privileged: tuple[str, ...] = inherited(ActorCritic, "privileged")
+    module: Any = inherited(ActorCritic, "module")
+    critic_module: Any = inherited(ActorCritic, "critic_module")
     layer_norm: bool = static(True, "Normalise each hidden layer of the actor and the critics.")
     critics: int = static(2, "How many critics there are.", low=1, high=20)
     n_step: int = static(3, "The rewards in a target, before it bootstraps.", low=1, high=100)
@@ -80,30 +97,28 @@ class SAC(ScalingLearner):
         return True
 
     def check(self, spec: Spec, devices: int = 1) -> None:
-        action = spec.action
-        if not (isinstance(action, spaces.Box) and np.isfinite([action.low, action.high]).all()):
+        if not is_bounded_box(action := spec.action):
             raise BadInput(f"sac needs bounded Box actions, but they are {action}. Use ppo.")
         check_torso(spec.obs, self.torso)
         check_privileged(self, spec)
         check_divides(self.batch_size, "transitions of batch_size", self.num_envs, "environments")
         if self.replay_size < (needed := self.num_envs * (self.rollout_length + 1)):
             raise BadInput(f"replay_size is less than a batch. Make it at least {needed}.")
-        size = size_in_bytes(jax.eval_shape(functools.partial(self.empty_replay, spec))) / devices
-        if size > (available := device_memory()):
-            raise BadInput(
-                f"A replay of {self.replay_size:,} steps needs {size / 2**30:,.1f} GiB of memory, "
-                f"but there are {available / 2**30:.1f}. Lower replay_size."
-            )
 
     def empty_replay(self, spec: Spec) -> Replay:
         return Replay.create(spec, self.num_envs, self.replay_size // self.num_envs)
 
     def actor(self, spec: Spec) -> nn.Module:
+        """Maps the observation, less its privileged entries, to a squashed Gaussian."""
         seen = without(spec.obs, privileged_entries(self, spec))
-        head = PolicyHead(spec.action, "state", True, self.precision)
-        return nn.Sequential([self._torso(seen), head])
+        torso = self._torso(seen) if self.module is None else as_torso(seen, self.module)
+        return nn.Sequential([torso, PolicyHead(spec.action, "state", True, self.precision)])
 
     def critic(self, spec: Spec) -> nn.Module:
+        """Maps the pair (observation, flat action from -1 to 1) to one value for each row."""
+        module = self.module if self.critic_module is None else self.critic_module
+        if module is not None:
+            return _OwnCritic(as_torso(spec.obs, module), self._torso, self.precision)
         inputs = spec.obs, _flat(spec.action)
         return nn.Sequential([self._torso(inputs), ValueHead(self.precision)])
 
@@ -117,26 +132,24 @@ class SAC(ScalingLearner):
 
     def policy(self, spec: Spec, params: PyTree, obs: PyTree) -> Gaussian:
         seen = without(self.inputs(params, obs), privileged_entries(self, spec))
-        return _applied(self.actor(spec), params["actor"], seen)
+        return module_state.apply(self.actor(spec), params["actor"], seen)
 
     def q_values(self, spec: Spec, params: PyTree, obs: PyTree, action: Array) -> list[Array]:
         """Each critic's, of flat actions from -1 to 1."""
         critic, inputs = self.critic(spec), (self.inputs(params, obs), action)
-        return [
-            self.outputs(params, _applied(critic, params[x], inputs)) for x in self.critic_names
-        ]
+        values = [module_state.apply(critic, params[name], inputs) for name in self.critic_names]
+        return [self.outputs(params, x.reshape(action.shape[:-1])) for x in values]
 
     def init(self, spec: Spec, key: Array) -> AgentState:
-        (actor_key, *keys), row = jax.random.split(key, 1 + self.critics), spaces.zeros(spec.obs)
-        both = row, spaces.zeros(_flat(spec.action))
+        actor_key, *keys = jax.random.split(key, 1 + self.critics)
+        both = spaces.zeros((spec.obs, _flat(spec.action)), 1)
         critics = {
-            name: self.critic(spec).init(key, both)["params"]
+            name: module_state.init(self.critic(spec), key, both)
             for name, key in zip(self.critic_names, keys, strict=True)
         }
+        seen = without(both[0], privileged_entries(self, spec))
         params = critics | {
-            "actor": self.actor(spec).init(actor_key, without(row, privileged_entries(self, spec)))[
-                "params"
-            ],
+            "actor": module_state.init(self.actor(spec), actor_key, seen),
             "log_temperature": jnp.log(jnp.float32(self.initial_temperature)),
         }
         model = self.new_model(spec, params, self.make_optimizer())
@@ -180,6 +193,7 @@ class SAC(ScalingLearner):
                 model,
                 self.make_optimizer(progress),
                 batch,
+                key=jax.random.fold_in(key, 2),
                 axis_name=axis_name,
                 valid=lambda batch: batch.valid,
             )
@@ -217,7 +231,7 @@ class SAC(ScalingLearner):
         sample = policy.perturbed(next_noise)
         targets = losses.soft_q_targets(
             (discounts * window.after.reward).sum(0, where=window.valid),
-            _pessimistic(self.q_values(spec, target, after.obs, tanh(sample))),
+            _pessimistic(self.q_values(spec, target, after.obs, jnp.tanh(sample))),
             policy.log_prob(sample),
             after.terminated,
             gamma=self.gamma ** window.valid.sum(0),
@@ -232,7 +246,7 @@ class SAC(ScalingLearner):
         policy = self.policy(spec, params, batch.obs)
         sample = policy.perturbed(batch.noise)
         log_probs, frozen = policy.log_prob(sample), jax.lax.stop_gradient(params)
-        worth = _pessimistic(self.q_values(spec, frozen, batch.obs, tanh(sample)))
+        worth = _pessimistic(self.q_values(spec, frozen, batch.obs, jnp.tanh(sample)))
         aim = self.target_entropy * sample.shape[-1]
         terms: Any = {
             "value_loss": sum(losses.value_loss(q, batch.targets, mask=mask) for q in values),
@@ -255,11 +269,6 @@ def _pessimistic(values: list[Array]) -> Array:
     """The lesser of two critics, averaged over all pairs, so that more of them add no bias."""
     pairs = [jnp.minimum(*pair) for pair in itertools.combinations(values, 2)] or values
     return functools.reduce(jnp.add, pairs) / len(pairs)
-
-
-def _applied(network: Any, params: PyTree, inputs: PyTree) -> Any:
-    with columns.if_small(network.layers[0].dense_widths()):
-        return network.apply({"params": params}, inputs)
 
 
 def _flat(action: spaces.Space) -> spaces.Box:

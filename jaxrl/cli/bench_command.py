@@ -13,12 +13,7 @@ from jaxrl.cli.report import print_table
 from jaxrl.cli.train_command import Task
 from jaxrl.errors import BadInput
 from jaxrl.runs.config.layers import Config, known_settings, read_config, resolve
-from jaxrl.runs.config.machine import (
-    store_winner,
-    tuning_for,
-    with_winner,
-    without_choices,
-)
+from jaxrl.runs.config.machine import tuning_for, without_choices
 from jaxrl.runs.config.naming import agent_class
 from jaxrl.runs.config.plan import Placement
 from jaxrl.runs.execute.benchmark import count, measure, plan_trials
@@ -26,6 +21,7 @@ from jaxrl.runs.execute.contest import hold_contest
 from jaxrl.runs.output.figures import new_figure, picture_format, save_figure
 from jaxrl.runs.store.folder import write_json
 from jaxrl.runs.store.summary import system
+from jaxrl.runs.store.tuned import store_winner, with_winner
 from jaxrl.settings import Setting
 from jaxrl.tuning.choice import using
 from jaxrl.tuning.launches import absent_device
@@ -172,7 +168,6 @@ def _cells(r: dict[str, Any]) -> dict[str, str]:
     costs = {
         "compile": f"{r['compile_seconds']:.1f} s",
         "program": f"{r['program_bytes'] / 2**20:,.1f} MiB",
-        "estimate": f"{r['estimated_bytes'] / 2**20:,.1f} MiB",
     }
     if "operations" in r:
         counts = {"operations": f"{r['operations']:,}", "host launches": f"{r['host_launches']:,}"}

@@ -10,8 +10,7 @@ import jax
 
 from jaxrl.cli import Failure, compilation_cache
 from jaxrl.cli.startup import set_cpu_devices
-from jaxrl.errors import BadInput
-from jaxrl.runs.output.display import warn
+from jaxrl.errors import BadInput, warn
 from jaxrl.tuning.devices import local_gpus
 
 _HEARTBEAT_SECONDS = 30

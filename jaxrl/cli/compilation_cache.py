@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from jaxrl.runs.config.machine import cache_folder
+from jaxrl.runs.store.tuned import cache_folder
 
 MAX_BYTES = 2**30
 

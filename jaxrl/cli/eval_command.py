@@ -8,10 +8,11 @@ import numpy as np
 
 from jaxrl.cli import DONE, flags
 from jaxrl.cli.report import describe, print_table
+from jaxrl.errors import warn
 from jaxrl.runs.config.plan import seeded_env
 from jaxrl.runs.config.run_settings import RunSettings
 from jaxrl.runs.config.seeding import seeded
-from jaxrl.runs.output.display import evaluating, warn, warn_if_cut
+from jaxrl.runs.output.display import evaluating, warn_if_cut
 from jaxrl.runs.output.video import record
 from jaxrl.runs.store.folder import Folder
 from jaxrl.runs.store.loading import trained_runs

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from jaxrl.cli import DONE, flags
 from jaxrl.cli.report import describe
+from jaxrl.errors import warn
 from jaxrl.runs import export
-from jaxrl.runs.output.display import warn
 from jaxrl.runs.output.instructions import instructions_path
 from jaxrl.runs.store.folder import Folder
 from jaxrl.runs.store.loading import trained_runs

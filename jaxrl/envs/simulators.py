@@ -38,7 +38,7 @@ _NUMBERS = (int, float, np.bool_, np.integer, np.floating)
 class Rules:
     """How to play one of a suite's environments. Each row is an `Outcome` with no batch axis."""
 
-    figures: "Figures"
+    figures: "InfoStats"
 
     def reset(self, env: Any, seed: int | None) -> Outcome:
         raise NotImplementedError
@@ -77,7 +77,7 @@ class Observations:
         return obs[MASK_KEY] if self.mask_spaces is not None else info.get(MASK_KEY)
 
 
-class Figures:
+class InfoStats:
     """The numbers in `info`. Programs need their names in advance, so examples give them.
 
     "success" is always among them, since many environments tell it only at an episode's end.

@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxrl.errors import BadInput
-from jaxrl.learning.scales import Scales
-from jaxrl.learning.shuffle import permutations
+from jaxrl.errors import BadInput, check_divides
+from jaxrl.learning.statistics import Scales
 from jaxrl.networks import state as module_state
-from jaxrl.tuning import scans
+from jaxrl.tuning import fitting, scans
 from jaxrl.tuning.choice import current
-from jaxrl.tuning.minibatches import gatherer, weighted_mean
-from jaxrl.tuning.weights import Optimizer, arranged_like, as_stepped, as_stored
-from jaxrl.types import Metrics, PyTree, beside
+from jaxrl.types import Metrics, PyTree, avoiding_names
 
 __all__ = ["Model", "device_share", "fit"]
 
 Loss = Callable[[PyTree, PyTree], tuple[Array, Metrics]]
+Mask = Callable[[PyTree], Array]
+
+_is_weighed = jax.make_user_context(False)  # whether `fit` weighs the loss that is being traced
 
 
 class Model(NamedTuple):
@@ -31,15 +31,14 @@ class Model(NamedTuple):
     optimizer_state: PyTree
 
     @staticmethod
-    def create(params: PyTree, optimizer: Optimizer) -> "Model":
-        weights = as_stored(module_state.split(params)[0], optimizer)[0]
-        return Model(params, _combined(optimizer).init(weights))
+    def create(params: PyTree, optimizer: optax.GradientTransformation) -> "Model":
+        return Model(params, optimizer.init(module_state.split(params)[0]))
 
 
 def fit(
     loss: Loss,
     model: Model,
-    optimizer: Optimizer,
+    optimizer: optax.GradientTransformation,
     batch: PyTree,
     *,
     axis_name: str | None,
@@ -48,22 +47,19 @@ def fit(
     minibatches: int = 1,
     axis: int = 0,
     stop: Callable[[Metrics], Array] | None = None,
-    valid: Callable[[PyTree], Array] | None = None,
-    whole: bool = False,
+    valid: Mask | None = None,
 ) -> tuple[Model, Metrics]:
     """Takes `epochs * minibatches` optimiser steps on `loss(params, minibatch) -> loss, metrics`.
 
-    Gradients and metrics are averaged over the devices of `axis_name`, before any clipping. To
-    make that average a masked mean over all devices, scale by `device_share`; given
-    `valid`, `fit` does that itself. The optimiser gets optax's `value`, `grad` and `value_fn` too.
+    Gradients and metrics are averaged over the devices of `axis_name`, before any clipping. The
+    optimiser gets optax's `value`, `grad` and `value_fn` too.
 
     Args:
         key: Shuffles the batch and drives dropout; needed for either.
         axis: The axis of every array in `batch` that minibatches divide.
         stop: Given a step's metrics, whether to skip that step and all later ones.
-        valid: Given a minibatch, the mask over which the loss and all metrics are plain means.
-            A CPU may then take a minibatch in pieces, which is faster.
-        whole: Never take it in pieces.
+        valid: Given a minibatch, the mask over which the loss and the metrics are means. Each
+            device then weighs as much as it has valid rows. Without it, all weigh the same.
 
     Returns:
         The new model, and the means over the steps of the metrics, "loss" and "grad_norm".
@@ -73,31 +69,27 @@ def fit(
             "These parameters hold running statistics, which an optimiser must not train. Mark "
             "your `learn` with @jaxrl.learning.scaling.updates_scales."
         )
-    params, kept = module_state.split(model.params)
-    weights, as_params = as_stepped(params, optimizer)
-    transform, steps = _combined(optimizer), epochs * minibatches
+    (weights, states), steps = module_state.split(model.params), epochs * minibatches
+    flatten, unflatten = fitting.flat_layout(optimizer, weights, steps)
+    update = optax.with_extra_args_support(optimizer).update
     names: list[str] = []
 
-    def gradient(params: PyTree, kept: PyTree, key: Array, minibatch: PyTree) -> tuple[Any, ...]:
-        (value, metrics), grads, change = module_state.gradients(loss, params, kept, key, minibatch)
-        _check_scalars(metrics)
-        metrics = beside(metrics, "loss", "grad_norm")
-        return as_stepped(grads, optimizer)[0], {**metrics, "loss": value}, change
+    def step(carry: tuple[Any, ...], draw: tuple[Any, Any]) -> tuple[Any, Array]:
+        (weights, optimizer_state, states, stopped), (rows, dropout_key) = carry, draw
+        minibatch = batch if rows is None else _take(batch, rows, axis)
 
-    def measure(kept: PyTree, rows: Array | None, key: Array, weights: PyTree) -> tuple[Any, ...]:
-        each = functools.partial(gradient, as_params(weights), kept, key)
-        return weighted_mean(each, gather, rows, valid, axis_name, whole or kept is not None)
+        def gradient(weights: PyTree) -> tuple[PyTree, Metrics, PyTree]:
+            with _is_weighed(valid is not None):
+                grads, *others = _gradient(loss, unflatten(weights), states, minibatch, dropout_key)
+            return _averaged((flatten(grads), *others), valid and valid(minibatch), axis_name)
 
-    def step(carry: tuple[Any, Any, Any, Array], draw: tuple[Any, Any]) -> tuple[Any, Any]:
-        weights, optimizer_state, kept, stopped = carry
-        at = functools.partial(measure, kept, *draw)
-        grads, metrics, change = at(weights)
+        grads, metrics, change = gradient(weights)
         grads = optax.tree.cast_like(grads, weights)
         metrics["grad_norm"] = optax.tree.norm(grads)
-        extra = {"value": metrics["loss"], "grad": grads, "value_fn": _loss_function(at)}
-        updates, next_state = transform.update(grads, optimizer_state, weights, **extra)
-        weights = optax.apply_updates(weights, updates)
-        stepped = weights, next_state, module_state.updated(kept, change)
+        extra = {"value": metrics["loss"], "grad": grads, "value_fn": _loss_function(gradient)}
+        updates, optimizer_state = update(grads, optimizer_state, weights, **extra)
+        weights, states = optax.apply_updates((weights, states), (updates, change))
+        stepped = weights, optimizer_state, states
         # One packed row a step, since each output of a scan costs a kernel.
         names[:] = sorted(metrics)
         row = jnp.stack([~stopped, *(metrics[name] for name in names)], dtype=jnp.float32)
@@ -106,26 +98,32 @@ def fit(
             stepped = optax.tree.where(stopped, carry[:3], stepped)
         return (*stepped, stopped), row
 
-    schedule, gather = None, lambda _: batch
-    if minibatches > 1:
-        assert key is not None, "several minibatches need a key"
-        size = jax.tree.leaves(batch)[0].shape[axis]
-        check_divides(size, "rows", minibatches, "minibatches")
-        gather = gatherer(batch, axis)
-        schedule = permutations(key, epochs, size).reshape(steps, -1)
-    optimizer_state = arranged_like(model.optimizer_state, jax.eval_shape(transform.init, weights))
-    draws = schedule, None if kept is None else _dropout_keys(key, steps, axis_name)
-    start = weights, optimizer_state, kept, jnp.array(False)
+    draws = (
+        _shuffled(key, batch, axis, epochs, minibatches) if minibatches > 1 else None,
+        _dropout_keys(key, steps, axis_name) if states else None,
+    )
+    start = flatten(weights), flatten(model.optimizer_state), states, jnp.array(False)
     with jax.named_scope("fit"):
-        (weights, optimizer_state, kept, _), table = scans.scan(
+        (weights, optimizer_state, states, _), table = scans.scan(
             step, start, draws, steps, current().fit_unroll
         )
     means = dict(zip(names, table[:, 1:].mean(0, where=table[:, :1] > 0), strict=True))
     # A finite gradient can still give a step that is not, which the divergence guard must see.
     finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(weights)]).all()
     means["grad_norm"] = jnp.where(finite, means["grad_norm"], jnp.nan)
-    params = module_state.joined(as_params(weights), kept)
-    return Model(params, arranged_like(optimizer_state, model.optimizer_state)), means
+    return Model(module_state.joined(unflatten(weights), states), unflatten(optimizer_state)), means
+
+
+def device_share(mask: Array, axis_name: str | None) -> Array | float:
+    """The factor that turns the device average of local masked means into the global one.
+
+    It is for a loss whose terms have different masks, which `fit` cannot weigh by one `valid`.
+    Where `fit` was given `valid` it is 1, so that nothing is weighed twice.
+    """
+    if axis_name is None or _is_weighed.value:
+        return 1.0
+    count = mask.sum(dtype=jnp.float32)
+    return count / jnp.maximum(jax.lax.pmean(count, axis_name), 1e-9)
 
 
 def weights_of(tree: PyTree) -> list[Any]:
@@ -136,26 +134,39 @@ def weights_of(tree: PyTree) -> list[Any]:
     return [leaf for leaf in leaves if not isinstance(leaf, Scales)]
 
 
-def device_share(mask: Array, axis_name: str | None) -> Array | float:
-    """The factor that turns the device average of local masked means into the global one."""
+def _gradient(loss: Loss, weights: PyTree, states: PyTree, minibatch: PyTree, key: Array) -> Any:
+    """The gradient, the metrics, and the change of the networks' batch statistics."""
+    of_weights = functools.partial(module_state.in_training, lambda x: loss(x, minibatch))
+    (value, (metrics, change)), grads = jax.value_and_grad(of_weights, has_aux=True)(
+        weights, states, key
+    )
+    for name, x in metrics.items():
+        if jnp.ndim(x):
+            raise BadInput(f"{name} has shape {jnp.shape(x)}, but must be a mean: one number.")
+    return grads, avoiding_names(metrics, "loss", "grad_norm") | {"loss": value}, change
+
+
+def _averaged(tree: PyTree, mask: Any, axis_name: str | None) -> PyTree:
+    """The mean over the devices, of which each weighs as much as its mask holds rows."""
     if axis_name is None:
-        return 1.0
-    count = mask.sum(dtype=jnp.float32)
-    return count / jnp.maximum(jax.lax.pmean(count, axis_name), 1e-9)
+        return tree
+    count = jnp.float32(1) if mask is None else mask.sum(dtype=jnp.float32)
+    sums, count = fitting.sum_over_devices((optax.tree.scale(count, tree), count), axis_name)
+    return jax.tree.map(lambda x: x / jnp.maximum(count, 1), sums)
 
 
-def check_divides(total: int, what: str, parts: int, into: str) -> None:
-    """Raises unless `total` is a multiple of `parts`."""
-    if total % parts:
-        raise BadInput(
-            f"{total} {what} do not divide into {parts} {into}. Make one a multiple of the other."
-        )
+def _shuffled(key: Array | None, batch: PyTree, axis: int, epochs: int, minibatches: int) -> Array:
+    """[steps, rows]: the indices of each minibatch."""
+    assert key is not None, "several minibatches need a key"
+    size = jax.tree.leaves(batch)[0].shape[axis]
+    check_divides(size, "rows", minibatches, "minibatches")
+    return fitting.permutations(key, epochs, size).reshape(epochs * minibatches, -1)
 
 
-def _combined(optimizer: Optimizer) -> optax.GradientTransformationExtraArgs:
-    if isinstance(optimizer, dict):
-        return optax.partition(dict(optimizer), {name: name for name in optimizer})
-    return optax.with_extra_args_support(optimizer)
+def _take(batch: PyTree, rows: Array, axis: int) -> PyTree:
+    index = (slice(None),) * axis + (rows,)
+    unchecked: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    return jax.tree.map(lambda x: jnp.asarray(x).at[index].get(**unchecked), batch)
 
 
 def _dropout_keys(key: Array | None, steps: int, axis_name: str | None) -> Array:
@@ -164,19 +175,13 @@ def _dropout_keys(key: Array | None, steps: int, axis_name: str | None) -> Array
     return jax.random.split(jax.random.fold_in(key, device), steps)
 
 
-def _loss_function(measure: Callable[[PyTree], Any]) -> Callable[[PyTree], Array]:
+def _loss_function(gradient: Callable[[PyTree], Any]) -> Callable[[PyTree], Array]:
     """For line searches. Its derivative is the averaged gradient, so all devices search alike."""
-    loss = jax.custom_jvp(lambda weights: measure(weights)[1]["loss"])
+    loss = jax.custom_jvp(lambda weights: gradient(weights)[1]["loss"])
 
     @loss.defjvp
     def _(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[Array, Any]:
-        grads, metrics, _ = measure(*primals)
+        grads, metrics, _ = gradient(*primals)
         return metrics["loss"], optax.tree.vdot(grads, *tangents)
 
     return loss
-
-
-def _check_scalars(metrics: Metrics) -> None:
-    for name, value in metrics.items():
-        if jnp.ndim(value):
-            raise BadInput(f"{name} has shape {jnp.shape(value)}, but must be a mean: one number.")

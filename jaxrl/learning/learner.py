@@ -1,13 +1,12 @@
 """The settings that every gradient-trained agent has, and the optimiser that they describe."""
 
-from dataclasses import KW_ONLY
 from typing import Any, Literal
 
 import optax
 from jax.typing import ArrayLike
 
-from jaxrl.settings import settings_of, static, traced
-from jaxrl.tuning.weights import Elementwise, chain
+from jaxrl.settings import static, traced
+from jaxrl.tuning.fitting import Elementwise
 from jaxrl.types import Agent
 
 __all__ = ["Learner"]
@@ -36,7 +35,6 @@ class Learner(Agent):
     precision: Literal["float32", "bfloat16"] = static(
         "float32", "The type of the networks' products. Weights and losses stay float32."
     )
-    _: KW_ONLY
     weight_decay: float | None = traced(
         None, "Decoupled decay, times the rate; none is 0, but 0.01 with adamw.", low=0
     )
@@ -53,13 +51,14 @@ class Learner(Agent):
         limit = self.max_grad_norm if max_grad_norm is None else max_grad_norm
         clip = optax.identity() if limit is None else optax.clip_by_global_norm(limit)
         rule = self.update_rule(annealed(rate, progress, self.anneal_learning_rate))
-        return chain(Elementwise.of(clip), rule)
+        both = optax.chain(clip, rule)
+        return Elementwise(*both) if isinstance(rule, Elementwise) else both
 
     def update_rule(self, learning_rate: Any) -> optax.GradientTransformation:
         """What turns clipped gradients into steps. An override may return any of optax's."""
         name, decay = self.optimizer, self.weight_decay
-        if decay is None or redeclares(self, Learner, "weight_decay"):
-            decay = 0.01 if name == "adamw" else None
+        if decay is None and name == "adamw":
+            decay = 0.01
         moments = self.beta1, self.beta2, self.epsilon, _TINY
         if name == "muon":
             return optax.contrib.muon(
@@ -79,26 +78,11 @@ class Learner(Agent):
             "sgd": optax.identity(),
         }[name]
         decays = [] if decay is None else [optax.add_decayed_weights(decay)]
-        return Elementwise.of(scaling, *decays, optax.scale_by_learning_rate(learning_rate))
+        return Elementwise(
+            *optax.chain(scaling, *decays, optax.scale_by_learning_rate(learning_rate))
+        )
 
 
 def annealed(value: ArrayLike, progress: ArrayLike, anneals: bool) -> ArrayLike:
     """A value that falls linearly to 0 over the run, if it `anneals`."""
     return value * (1 - progress) if anneals else value
-
-
-def overrides(agent: Agent, parent: type, *methods: str) -> bool:
-    """Whether the agent's class replaces one of these methods of `parent`."""
-    return any(getattr(type(agent), name) is not getattr(parent, name) for name in methods)
-
-
-def with_metrics(result: Any, count: int = 1) -> tuple[Any, ...]:
-    """The `count` results of a method that a user may override, and its metrics, given or not."""
-    results = result if isinstance(result, tuple) else (result,)
-    return (*results, {}) if len(results) == count else results
-
-
-def redeclares(agent: Agent, parent: type, name: str) -> bool:
-    """Whether a subclass has a setting of its own by a name that `parent` took only later."""
-    own = settings_of(type(agent)).get(name)
-    return own is None or own.doc != settings_of(parent)[name].doc

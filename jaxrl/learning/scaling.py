@@ -6,18 +6,18 @@ as a checkpoint or an export, goes from raw observations to a policy, and to val
 
 import functools
 from collections.abc import Callable
-from dataclasses import KW_ONLY
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl.learning.fit import Model, Optimizer
+from jaxrl.learning.fit import Model
 from jaxrl.learning.learner import Learner
-from jaxrl.learning.scales import Scales, Spread, is_image
+from jaxrl.learning.statistics import Scales, Spread, is_image
 from jaxrl.settings import static, traced
 from jaxrl.spaces import Box, Space
 from jaxrl.types import Agent, AgentState, Metrics, PyTree, Spec, Trajectory
@@ -35,7 +35,6 @@ class ScalingLearner(Learner):
     learns from `scaled` windows in a `learn` that is marked `updates_scales`.
     """
 
-    _: KW_ONLY
     scale_observations: bool = static(
         True, "Standardise each number of an observation, except in images."
     )
@@ -47,7 +46,9 @@ class ScalingLearner(Learner):
     def new_scales(self, spec: Spec) -> Scales | None:
         return empty_scales(self, spec)
 
-    def new_model(self, spec: Spec, params: PyTree, optimizer: Optimizer) -> Model:
+    def new_model(
+        self, spec: Spec, params: PyTree, optimizer: optax.GradientTransformation
+    ) -> Model:
         """`Model.create`, with empty statistics."""
         return _with_scales(Model.create(params, optimizer), self.new_scales(spec))
 

@@ -20,33 +20,13 @@ INDEX, GLOBAL = "agent index", "global state"  # the entries that a member's obs
 Act = Callable[[PyTree, TimeStep, PyTree], tuple[Array, PyTree, PyTree]]
 
 
-class Alone:
-    """One agent, which sees the environment as it is."""
-
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec  # as one member has it
-
-    def memory(self, one: PyTree) -> PyTree:
-        return one
-
-    def noise(self, one: Callable[[Array], PyTree], key: Array) -> PyTree:
-        return one(key)
-
-    def act(self, one: Act, memory: PyTree, timestep: TimeStep, noise: PyTree) -> Any:
-        return one(memory, timestep, noise)
-
-    def window(self, trajectory: Trajectory) -> Trajectory:
-        """[T, B, A] -> [T, B * A]."""
-        return trajectory
-
-
 class Memory(NamedTuple):
     own: PyTree  # [A]
     absent: Array  # [A]; on the previous row
 
 
-class Members(Alone):
-    """With `central`, each also has the global state, or else all members' observations."""
+class TeamView:
+    """With `central`, a member also has the global state, or else all members' observations."""
 
     def __init__(self, team: Spec, central: bool) -> None:
         assert team.agents is not None
@@ -54,7 +34,8 @@ class Members(Alone):
         obs = self._entries(
             team.obs, spaces.Discrete(self.size), team.state or (team.obs,) * self.size
         )
-        super().__init__(dataclasses.replace(team, obs=obs, agents=None, horizon=None, state=None))
+        # The environment as one member has it.
+        self.spec = dataclasses.replace(team, obs=obs, agents=None, horizon=None, state=None)
 
     def memory(self, one: PyTree) -> Memory:
         own = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.size, *x.shape)), one)
@@ -68,6 +49,7 @@ class Members(Alone):
         return action, Memory(own, self._absent(timestep)), extras
 
     def window(self, trajectory: Trajectory) -> Trajectory:
+        """[T, B, A] -> [T, B * A]."""
         start, end = trajectory.start_memory, trajectory.end_memory
         absent = jnp.concatenate([start.absent[None], self._absent(trajectory.before)])
         steps = jax.vmap(jax.vmap(self._rows))(trajectory.steps, absent)
@@ -105,15 +87,6 @@ class Members(Alone):
     def _entries(self, own: PyTree, index: Any, shared: PyTree) -> dict[str, PyTree]:
         entries = (own if isinstance(own, dict) else {"obs": own}) | {INDEX: index}
         return entries | {GLOBAL: shared} if self.central else entries
-
-
-def members(agent: Any, spec: Spec) -> Alone:
-    """How this agent sees this environment."""
-    return Alone(spec) if spec.agents is None else Members(spec, is_central(agent))
-
-
-def is_central(agent: Any) -> bool:
-    return getattr(agent, "critic", None) == "central"
 
 
 def _folded(tree: PyTree, axis: int) -> Any:

@@ -7,7 +7,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl import losses
-from jaxrl.learning.fit import check_divides, device_share
+from jaxrl.errors import check_divides
+from jaxrl.learning.fit import device_share
 from jaxrl.types import Metrics, PyTree, Spec, Trajectory
 
 
@@ -48,8 +49,9 @@ def acted_on(rows: PyTree) -> Any:
 
 def window_means(means: Metrics, window: Trajectory, axis_name: str | None) -> Metrics:
     """The means over the valid rows of all devices, from this device's."""
-    shares = device_shares(means, window, axis_name) if means else {}
-    return shares if axis_name is None else jax.lax.pmean(shares, axis_name)
+    if axis_name is None or not means:
+        return means
+    return jax.lax.pmean(device_shares(means, window, axis_name), axis_name)
 
 
 def device_shares(means: Metrics, window: Trajectory, axis_name: str | None) -> Metrics:
@@ -58,12 +60,20 @@ def device_shares(means: Metrics, window: Trajectory, axis_name: str | None) -> 
     return {name: share * mean for name, mean in means.items()}
 
 
-def check_minibatches(agent: Any, spec: Spec, devices: int) -> None:
+def minibatched(batch: PyTree, memory: PyTree) -> tuple[PyTree, int]:
+    """A batch of [T, B] rows and the axis that minibatches divide: with memory that of the
+    environments, which stay whole, and otherwise one axis of all rows."""
+    if jax.tree.leaves(memory):
+        return batch, 1
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch), 0
+
+
+def check_minibatches(agent: Any, spec: Spec, devices: int, memory: PyTree) -> None:
     """Raises unless a window divides into them: by rows, or with memory by environments."""
     envs, length = agent.num_envs // devices * (spec.agents or 1), agent.rollout_length
     each = " on each device" if devices > 1 else ""
     what = "environments" if spec.agents is None else "agents"
-    if agent.memory == "none":
+    if not jax.tree.leaves(memory):
         rows = f"rows{each} ({envs} {what} x {length} steps)"
         check_divides(envs * length, rows, agent.minibatches, "minibatches")
     else:

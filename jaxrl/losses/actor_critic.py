@@ -7,7 +7,15 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from jaxrl.losses.masking import Axes, known, masked_mean, same_shape, selected, standardized, wide
+from jaxrl.losses.masking import (
+    Axes,
+    at_least_float32,
+    known,
+    masked_mean,
+    same_shape,
+    selected,
+    standardized,
+)
 from jaxrl.tuning import softmax
 
 
@@ -66,7 +74,7 @@ def ppo_clip_loss(
     advantages = stop_gradient(selected(advantages, mask))
     log_ratio = selected(log_probs, mask) - stop_gradient(selected(old_log_probs, mask))
     # Choosing before the exponential keeps the gradient finite where a clipped ratio overflows.
-    bound = jnp.where(advantages >= 0, 1 + wide(high), 1 - wide(low))
+    bound = jnp.where(advantages >= 0, 1 + at_least_float32(high), 1 - at_least_float32(low))
     ratio = jnp.exp(stop_gradient(log_ratio))
     clipped = jnp.where(advantages >= 0, ratio > bound, ratio < bound)
     ratio = jnp.where(clipped, bound, jnp.exp(jnp.where(clipped, 0, log_ratio)))
@@ -130,7 +138,7 @@ def categorical_entropy(logits: ArrayLike) -> Array:
     >>> round(float(categorical_entropy(jnp.array([0.0, 0.0, -jnp.inf]))), 4)
     0.6931
     """
-    return softmax.entropy(wide(logits))
+    return softmax.entropy(at_least_float32(logits))
 
 
 def standardize(x: ArrayLike, *, mask: ArrayLike | None = None, axis: Axes = None) -> Array:

@@ -5,7 +5,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from jaxrl.losses.masking import masked_mean, same_shape, selected, weighted, wide
+from jaxrl.losses.masking import at_least_float32, masked_mean, same_shape, selected, weighted
 
 
 def inverse_model_loss(log_probs: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
@@ -70,7 +70,9 @@ def curiosity_bonus(
     >>> curiosity_bonus(jnp.array([[3.0, 4.0], [0.0, 1.0]]), jnp.zeros((2, 2)), eta=2.0).tolist()
     [25.0, 1.0]
     """
-    return stop_gradient(wide(eta) * weighted(_errors(predicted, next_features, mask), mask))
+    return stop_gradient(
+        at_least_float32(eta) * weighted(_errors(predicted, next_features, mask), mask)
+    )
 
 
 def _errors(predicted: ArrayLike, next_features: ArrayLike, mask: ArrayLike | None) -> Array:

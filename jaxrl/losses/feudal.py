@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxrl.losses.actor_critic import policy_gradient_loss
 from jaxrl.losses.episodes import blend, chance, either, time_axis, time_first
-from jaxrl.losses.masking import same_shape, selected, wide
+from jaxrl.losses.masking import at_least_float32, same_shape, selected
 from jaxrl.losses.returns import n_step_returns
 
 
@@ -61,12 +61,14 @@ def goal_rewards(
     """
     same_shape(states=states, next_states=next_states, goals=goals)
     same_shape(terminated=terminated, truncated=truncated)
-    axis = _checked_axis(wide(states), terminated, horizon, axis)
+    axis = _checked_axis(at_least_float32(states), terminated, horizon, axis)
     states, next_states, goals, terminated, truncated = time_first(
         axis, states, next_states, goals, terminated, truncated
     )
     done = either(terminated, truncated)
-    old, new, aims = stop_gradient((wide(states), wide(next_states), unit(wide(goals))))
+    old, new, aims = stop_gradient(
+        (at_least_float32(states), at_least_float32(next_states), unit(at_least_float32(goals)))
+    )
     certain = done if done.dtype == bool else done == 1
     time, ends = jnp.arange(len(done)), jnp.cumsum(certain, 0) - certain  # ends before each row
 
@@ -109,8 +111,10 @@ def state_changes(
     [1.0, 2.0, 2.0, 1.0]
     """
     same_shape(states=states, next_states=next_states)
-    axis = _checked_axis(wide(states), done, horizon, axis)
-    states, next_states, done = time_first(axis, wide(states), wide(next_states), chance(done))
+    axis = _checked_axis(at_least_float32(states), done, horizon, axis)
+    states, next_states, done = time_first(
+        axis, at_least_float32(states), at_least_float32(next_states), chance(done)
+    )
     if done.dtype == bool:
         time = jnp.expand_dims(jnp.arange(len(done)), range(1, done.ndim))
         end = jax.lax.cummin(jnp.where(done, time, len(done) - 1), reverse=True)
@@ -148,7 +152,7 @@ def transition_policy_loss(
     """
     same_shape(goals=goals, changes=changes)
     same_shape(advantages=advantages, mask=mask)
-    _check_rows(wide(goals), "goals", wide(advantages), "advantages")
+    _check_rows(at_least_float32(goals), "goals", at_least_float32(advantages), "advantages")
     rows = None if mask is None else jnp.asarray(mask)[..., None]
     cosines = cosine(stop_gradient(selected(changes, rows)), selected(goals, rows))
     return policy_gradient_loss(cosines, advantages, mask=mask)

@@ -25,7 +25,7 @@ def known(x: ArrayLike) -> np.ndarray:
     return np.array(np.nan) if isinstance(x, jax.core.Tracer) else np.asarray(x, float)
 
 
-def wide(x: ArrayLike) -> Array:
+def at_least_float32(x: ArrayLike) -> Array:
     """Casts to float32, unless `x` is wider already."""
     x = jnp.asarray(x)
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
@@ -36,7 +36,11 @@ def selected(x: ArrayLike, mask: ArrayLike | None) -> Array:
 
     Losses do this to their inputs, because masking only the result leaves a NaN in the gradient.
     """
-    return wide(x) if mask is None else jnp.where(jnp.asarray(mask, bool), wide(x), 0)
+    return (
+        at_least_float32(x)
+        if mask is None
+        else jnp.where(jnp.asarray(mask, bool), at_least_float32(x), 0)
+    )
 
 
 def weights(mask: ArrayLike) -> Array:
@@ -49,7 +53,7 @@ def weights(mask: ArrayLike) -> Array:
             "A mask or flag is negative. Give booleans, or weights of 0 and up; "
             "for an additive mask of 0 and -inf, give `mask == 0`."
         )
-    return jax.lax.stop_gradient(jnp.where(mask < 0, jnp.nan, wide(mask)))
+    return jax.lax.stop_gradient(jnp.where(mask < 0, jnp.nan, at_least_float32(mask)))
 
 
 def weighted(x: Array, mask: ArrayLike | None) -> Array:

@@ -6,7 +6,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl.losses.episodes import blend, chance, either, time_axis, time_first
-from jaxrl.losses.masking import same_shape, wide
+from jaxrl.losses.masking import at_least_float32, same_shape
 from jaxrl.tuning.scans import running_sums
 
 
@@ -37,7 +37,7 @@ def _check_rate(rate: ArrayLike, rewards: Array) -> None:
 
 
 def _one_step(rewards: Array, next_values: Array, terminated: Array, gamma: ArrayLike) -> Array:
-    return wide(rewards) + blend(terminated, 0, gamma * wide(next_values))
+    return at_least_float32(rewards) + blend(terminated, 0, gamma * at_least_float32(next_values))
 
 
 def gae(
@@ -86,10 +86,10 @@ def gae(
         time_axis(axis, rewards=rewards), rewards, values, next_values, terminated, truncated
     )
     _check_rate(gamma, rewards)
-    deltas = _one_step(rewards, next_values, terminated, gamma) - wide(values)
+    deltas = _one_step(rewards, next_values, terminated, gamma) - at_least_float32(values)
     done = either(terminated, truncated)
-    advantages = _sum_backwards(deltas, wide(gamma) * wide(lam), done)
-    targets = jax.lax.stop_gradient(advantages + wide(values))
+    advantages = _sum_backwards(deltas, at_least_float32(gamma) * at_least_float32(lam), done)
+    targets = jax.lax.stop_gradient(advantages + at_least_float32(values))
     return jnp.moveaxis(advantages, 0, axis), jnp.moveaxis(targets, 0, axis)
 
 
@@ -136,14 +136,16 @@ def n_step_returns(
     one_step = _one_step(rewards, next_values, terminated, gamma)
     stop = either(terminated, truncated).at[-1:].set(True)
     # Among chances, only a truncation brings the bootstrap in: a termination has none.
-    cut = stop if stop.dtype == bool else wide(chance(truncated)).at[-1:].set(1)
+    cut = stop if stop.dtype == bool else at_least_float32(chance(truncated)).at[-1:].set(1)
     if n is None or n >= len(stop):
-        returns = _sum_backwards(blend(cut, one_step, wide(rewards)), gamma, stop)
+        returns = _sum_backwards(blend(cut, one_step, at_least_float32(rewards)), gamma, stop)
         return jnp.moveaxis(returns, 0, axis)
 
     def lengthen(returns: Array, _: None) -> tuple[Array, None]:
         later = gamma * jnp.roll(returns, -1, axis=0)
-        longer = wide(rewards) + (later if stop.dtype == bool else blend(terminated, 0, later))
+        longer = at_least_float32(rewards) + (
+            later if stop.dtype == bool else blend(terminated, 0, later)
+        )
         return blend(cut, one_step, longer).astype(returns.dtype), None
 
     returns = jax.lax.stop_gradient(jax.lax.scan(lengthen, one_step, length=n - 1)[0])
@@ -171,7 +173,7 @@ def discounted_returns(
     """
     same_shape(rewards=rewards, done=done)
     rewards, done = time_first(time_axis(axis, rewards=rewards), rewards, done)
-    return jnp.moveaxis(_sum_backwards(wide(rewards), gamma, chance(done)), 0, axis)
+    return jnp.moveaxis(_sum_backwards(at_least_float32(rewards), gamma, chance(done)), 0, axis)
 
 
 def lambda_returns(
@@ -211,9 +213,12 @@ def lambda_returns(
     rewards, next_values, terminated, truncated = time_first(
         time_axis(axis, rewards=rewards), rewards, next_values, terminated, truncated
     )
-    stop, decay = either(terminated, truncated).at[-1:].set(True), wide(gamma) * wide(lam)
+    stop, decay = (
+        either(terminated, truncated).at[-1:].set(True),
+        at_least_float32(gamma) * at_least_float32(lam),
+    )
     _check_rate(decay, rewards)
-    replaced = blend(stop, 0, decay * wide(next_values))
+    replaced = blend(stop, 0, decay * at_least_float32(next_values))
     terms = _one_step(rewards, next_values, terminated, gamma) - replaced
     return jnp.moveaxis(_sum_backwards(terms, decay, stop), 0, axis)
 
@@ -273,12 +278,15 @@ def vtrace(
     rewards, values, next_values, log_ratios, terminated, truncated = time_first(
         time_axis(axis, rewards=rewards), *named.values()
     )
-    stop, decay = either(terminated, truncated).at[-1:].set(True), wide(gamma) * wide(lam)
+    stop, decay = (
+        either(terminated, truncated).at[-1:].set(True),
+        at_least_float32(gamma) * at_least_float32(lam),
+    )
     _check_rate(decay, rewards)
-    ratios = jnp.exp(wide(log_ratios))
+    ratios = jnp.exp(at_least_float32(log_ratios))
     rho, c = jnp.minimum(ratios, rho_max), jnp.minimum(ratios, c_max)
-    deltas = _one_step(rewards, next_values, terminated, gamma) - wide(values)
+    deltas = _one_step(rewards, next_values, terminated, gamma) - at_least_float32(values)
     errors = _sum_with_decays(rho * deltas, blend(stop, 0, decay * c))
     advantages = rho * (deltas + blend(stop, 0, decay * jnp.roll(errors, -1, 0)))
-    advantages, targets = jax.lax.stop_gradient((advantages, errors + wide(values)))
+    advantages, targets = jax.lax.stop_gradient((advantages, errors + at_least_float32(values)))
     return jnp.moveaxis(advantages, 0, axis), jnp.moveaxis(targets, 0, axis)

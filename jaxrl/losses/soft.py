@@ -6,7 +6,7 @@ from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from jaxrl.losses.episodes import blend
-from jaxrl.losses.masking import masked_mean, same_shape, selected, wide
+from jaxrl.losses.masking import at_least_float32, masked_mean, same_shape, selected
 
 
 def soft_q_targets(
@@ -43,8 +43,8 @@ def soft_q_targets(
         next_log_probs=next_log_probs,
         terminated=terminated,
     )
-    soft_values = wide(next_q_values) - temperature * wide(next_log_probs)
-    return stop_gradient(wide(rewards) + blend(terminated, 0, gamma * soft_values))
+    soft_values = at_least_float32(next_q_values) - temperature * at_least_float32(next_log_probs)
+    return stop_gradient(at_least_float32(rewards) + blend(terminated, 0, gamma * soft_values))
 
 
 def soft_policy_loss(
@@ -72,7 +72,7 @@ def soft_policy_loss(
     -2.5
     """
     same_shape(log_probs=log_probs, q_values=q_values, mask=mask)
-    costs = stop_gradient(wide(temperature)) * selected(log_probs, mask)
+    costs = stop_gradient(at_least_float32(temperature)) * selected(log_probs, mask)
     return masked_mean(costs - selected(q_values, mask), mask)
 
 
@@ -102,4 +102,4 @@ def temperature_loss(
     """
     same_shape(log_probs=log_probs, mask=mask)
     shortfall = masked_mean(selected(log_probs, mask) + target_entropy, mask)
-    return -jnp.exp(wide(log_temperature)) * stop_gradient(shortfall)
+    return -jnp.exp(at_least_float32(log_temperature)) * stop_gradient(shortfall)

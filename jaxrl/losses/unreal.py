@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxrl.losses.actor_critic import value_loss
 from jaxrl.losses.episodes import time_axis
-from jaxrl.losses.masking import masked_mean, same_shape, selected, wide
+from jaxrl.losses.masking import at_least_float32, masked_mean, same_shape, selected
 from jaxrl.losses.returns import n_step_returns
 
 
@@ -31,7 +31,7 @@ def frame_prediction_loss(
     0.25
     """
     same_shape(predictions=predictions, frames=frames)
-    same_shape(each_frame=wide(frames)[..., 0, 0, 0], mask=mask)
+    same_shape(each_frame=at_least_float32(frames)[..., 0, 0, 0], mask=mask)
     return 2 * value_loss(predictions, frames, mask=_spread(mask, frames))
 
 
@@ -53,7 +53,7 @@ def word_prediction_loss(
     >>> round(float(word_prediction_loss(jnp.zeros(4), jnp.array([3, 1, 0]))), 4)
     1.3863
     """
-    logits, words = wide(logits), jnp.asarray(words)
+    logits, words = at_least_float32(logits), jnp.asarray(words)
     same_shape(rows_of_logits=logits[..., 0], rows_of_words=words[..., 0], mask=mask)
     counts = jax.nn.one_hot(words, logits.shape[-1]).sum(-2).at[..., 0].set(0)
     return _cross_entropy(logits, counts / jnp.maximum(counts.sum(-1, keepdims=True), 1), mask)
@@ -77,11 +77,11 @@ def reward_prediction_loss(
     >>> round(float(reward_prediction_loss(jnp.log(jnp.array([0.25, 0.25, 0.5])), -3.0)), 4)
     0.6931
     """
-    rewards = wide(rewards)
+    rewards = at_least_float32(rewards)
     classes = jnp.stack([rewards == 0, rewards > 0, rewards < 0], -1)
     same_shape(logits=logits, classes_of_rewards=classes)
     same_shape(rewards=rewards, mask=mask)
-    return _cross_entropy(wide(logits), classes, mask)
+    return _cross_entropy(at_least_float32(logits), classes, mask)
 
 
 def pixel_change(frames: ArrayLike, next_frames: ArrayLike, *, cell: int) -> Array:
@@ -102,7 +102,7 @@ def pixel_change(frames: ArrayLike, next_frames: ArrayLike, *, cell: int) -> Arr
     [[0.0, 0.25]]
     """
     same_shape(frames=frames, next_frames=next_frames)
-    change = jnp.abs(wide(next_frames) - wide(frames))
+    change = jnp.abs(at_least_float32(next_frames) - at_least_float32(frames))
     *leading, height, width, channels = change.shape
     if height % cell or width % cell:
         raise ValueError(f"Cells of {cell} do not tile {height} x {width} pixels. Crop the frames.")
@@ -147,7 +147,7 @@ def pixel_control_loss(
     >>> float(pixel_control_loss(q, q, jnp.array([0]), jnp.ones((1, 1, 1)), no, no, gamma=0.5))
     2.0
     """
-    q_values = wide(q_values)
+    q_values = at_least_float32(q_values)
     same_shape(q_values=q_values, next_q_values=next_q_values)
     same_shape(cells_of_q_values=q_values[..., 0], rewards=rewards)
     same_shape(
@@ -159,7 +159,9 @@ def pixel_control_loss(
     )
     ends = _spread(terminated, rewards), _spread(truncated, rewards)
     axis = time_axis(axis, actions=actions)
-    returns = n_step_returns(rewards, wide(next_q_values).max(-1), *ends, gamma=gamma, axis=axis)
+    returns = n_step_returns(
+        rewards, at_least_float32(next_q_values).max(-1), *ends, gamma=gamma, axis=axis
+    )
     taken = _spread(actions, q_values) == jnp.arange(q_values.shape[-1])
     return value_loss(jnp.where(taken, q_values, 0).sum(-1), returns, mask=_spread(mask, rewards))
 

@@ -9,7 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxrl.distributions import Categorical, Distribution, Gaussian, Joint, MultiCategorical
+from jaxrl.distributions import (
+    Categorical,
+    Distribution,
+    Gaussian,
+    Joint,
+    MultiCategorical,
+    Perturbable,
+)
 from jaxrl.networks.layers import Dense
 from jaxrl.spaces import Box, Discrete, Mixed, MultiDiscrete, Space
 
@@ -28,7 +35,7 @@ def policy_noise(space: Space, key: Array) -> Array:
 
 def categorical(
     space: Discrete | MultiDiscrete, logits: Array, action_mask: Array | None
-) -> Distribution:
+) -> Perturbable:
     """The distribution over the allowed actions that [..., space.choices] logits give."""
     joined = Categorical(logits).masked(action_mask)
     if isinstance(space, Discrete):
@@ -48,7 +55,7 @@ class PolicyHead(nn.Module):
     @nn.compact
     def __call__(
         self, x: Array, action_mask: Array | None = None, initial_std: ArrayLike = 1.0
-    ) -> Distribution:
+    ) -> Perturbable:
         def outputs(size: int, name: str) -> Array:
             return Dense(size, 0.01, self.dtype, name=name)(x).astype(jnp.float32)
 
@@ -68,6 +75,15 @@ class PolicyHead(nn.Module):
         if isinstance(space := self.space, Mixed):
             return Joint(discrete(space.discrete), continuous(space.continuous))
         return continuous(space) if isinstance(space, Box) else discrete(space)
+
+
+class OwnHead(nn.Module):
+    """A user's head, which takes the features and the action mask, and gives a `Distribution`."""
+
+    module: nn.Module
+
+    def __call__(self, x: Array, action_mask: Array | None, initial_std: ArrayLike) -> Distribution:
+        return self.module(x, action_mask)
 
 
 class ValueHead(nn.Module):

@@ -10,15 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxrl.tuning import products
-from jaxrl.tuning.activations import tanh
-from jaxrl.tuning.convolutions import convolve
+from jaxrl.tuning import layers as fast
 
 __all__ = ["Dense"]
 
 Activation = Literal["tanh", "relu", "elu"]
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "tanh": tanh,
+    "tanh": fast.tanh,
     "relu": nn.relu,
     "elu": nn.elu,
 }
@@ -40,7 +38,7 @@ def orthogonal(gain: float = 1.0) -> Callable[..., Array]:
 def affine(x: Array, kernel: Array, bias: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """x @ kernel + bias, over any leading axes."""
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).astype(dtype)
-    y = products.affine(rows, kernel.astype(dtype), bias.astype(dtype))
+    y = fast.affine(rows, kernel.astype(dtype), bias.astype(dtype))
     return y.reshape(*x.shape[:-1], kernel.shape[-1])
 
 
@@ -78,5 +76,5 @@ class Conv(nn.Module):
         window, strides = (self.size,) * 2, (self.stride,) * 2
         pads = jax.lax.padtype_to_pads(images.shape[1:3], window, strides, self.padding)
         padded = jnp.pad(images, [(0, 0), *pads, (0, 0)])
-        y = convolve(padded, kernel.astype(self.dtype), self.stride) + bias.astype(self.dtype)
+        y = fast.convolve(padded, kernel.astype(self.dtype), self.stride) + bias.astype(self.dtype)
         return y.reshape(*x.shape[:-3], *y.shape[1:])

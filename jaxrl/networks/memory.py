@@ -1,5 +1,6 @@
 """Recurrent cores, and the one place where memory is cleared at an episode's start."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -80,6 +81,40 @@ class Core(nn.Module):
             return memory, memory[0]
 
         return unroll(step, memory, projected, first)
+
+
+class OwnCore(nn.Module):
+    """A user's core, which sees one environment: a flax cell, or a module that takes a window."""
+
+    module: Any
+
+    @nn.compact
+    def __call__(self, memory: Any, x: Array, first: Array) -> tuple[Any, Array]:
+        """As `Core`."""
+        run: Any = _scan_cell if isinstance(self.module, nn.RNNCellBase) else _call
+        for _ in first.shape[1:]:
+            shared: Any = {"variable_axes": {"params": None}, "split_rngs": {"params": False}}
+            run = nn.vmap(run, in_axes=(0, 1, 1), out_axes=(0, 1), **shared)
+        return run(self.module, memory, x, first)
+
+
+def initial_carry(module: Any, features: int) -> Any:
+    """One environment's memory for a user's core, at the start of an episode."""
+    return module.initialize_carry(jax.random.key(0), (features,))
+
+
+def _call(module: Any, memory: Any, x: Array, first: Array) -> tuple[Any, Array]:
+    return module(memory, x, first)
+
+
+def _scan_cell(cell: Any, memory: Any, x: Array, first: Array) -> tuple[Any, Array]:
+    start = initial_carry(cell, x.shape[-1])
+
+    def step(cell: Any, memory: Any, x: Array, first: Array) -> tuple[Any, Array]:
+        return cell(jax.tree.map(functools.partial(jnp.where, first), start, memory), x)
+
+    scan = nn.scan(step, variable_broadcast="params", split_rngs={"params": False})
+    return scan(cell, memory, x, first)
 
 
 def _gru_update(from_input: Array, from_hidden: Array, hidden: Array) -> Array:

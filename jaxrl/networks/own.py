@@ -58,10 +58,7 @@ class OwnTorso(nn.Module):
             self.put_variable(SWITCHED, "module", ())
         try:
             features = self.module(jax.tree.unflatten(structure, rows), **mode)
-        except (ValueError, *_MISUSES) as error:
-            is_unset = any(f'Parameter "{name}"' in str(error) for name in _SWITCHES)
-            if not (is_unset or isinstance(error, _MISUSES)):
-                raise
+        except _MISUSES as error:
             raise BadInput(
                 f"{type(self.module).__name__} does not turn its dropout or batch statistics off "
                 "while acting. Give its __call__ an argument `train`, and pass that on to them."

@@ -1,15 +1,18 @@
-"""What a network keeps besides its weights, such as batch statistics, and how it changes.
+"""What a network keeps besides its weights, such as batch statistics, and how `fit` updates it.
 
-It rides in `params`, so a loss needs no further argument or result for it. The new values come
-back in the place of its gradient, as flax's FP8 layers do with their scales. They are thus averaged
-over devices with the gradient, and a user's loss cannot forget to return them.
+It lies among the network's `params`, as "module_state", so a loss needs no further argument or
+result for it. During a gradient step a recorder takes its place, and collects what flax's
+`mutable=` returns.
 """
 
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.core.tracers import current_trace
 from jax import Array
 
 from jaxrl.errors import BadInput
@@ -18,12 +21,17 @@ from jaxrl.networks.own import SWITCHED
 _NAME = "module_state"
 
 
-class _Training(NamedTuple):
-    """Stands in for the state during one gradient step."""
-
+@jax.tree_util.register_static
+@dataclasses.dataclass(eq=False)
+class _Recorder:
     state: Any
-    passes: Array  # its gradient counts the passes whose new states were summed
     key: Array
+    trace: Any = dataclasses.field(default_factory=current_trace)
+    passes: list[Any] = dataclasses.field(default_factory=list)  # the state that each one left
+
+    def change(self) -> Any:
+        passes = self.passes or [self.state]
+        return jax.tree.map(lambda old, *new: sum(new) / len(new) - old, self.state, *passes)
 
 
 def init(network: nn.Module, key: Array, *inputs: Any) -> Any:
@@ -37,63 +45,53 @@ def init(network: nn.Module, key: Array, *inputs: Any) -> Any:
     return params | {_NAME: variables} if variables or switched else params
 
 
-def apply(network: nn.Module, params: Any, *inputs: Any) -> Any:
+def apply(network: nn.Module, params: Any, *inputs: Any, method: str | None = None) -> Any:
     """Runs the network: in training mode within `fit`, and otherwise not."""
-    weights, state = split(params)
-    if not isinstance(state, _Training):
-        return network.apply({"params": weights, **(state or {})}, *inputs)
-    old = jax.lax.stop_gradient(state.state)
-    rngs = dict(zip(("params", "dropout"), jax.random.split(state.key), strict=True))
-    outputs, new = network.apply({"params": weights, **old}, *inputs, rngs=rngs, mutable=list(old))
+    weights = dict(params)
+    if not isinstance(recorder := weights.pop(_NAME, {}), _Recorder):
+        return network.apply({"params": weights, **recorder}, *inputs, method=method)
+    old = recorder.state
+    if old and current_trace() != recorder.trace:
+        raise BadInput(
+            f"The module's {', '.join(old)} cannot be updated from within jit, vmap, scan or grad. "
+            "Run the network directly in your loss."
+        )
+    rngs = dict(zip(("params", "dropout"), jax.random.split(recorder.key), strict=True))
+    outputs, new = network.apply(
+        {"params": weights, **old}, *inputs, rngs=rngs, mutable=list(old), method=method
+    )
     if jax.tree.map(jnp.shape, new) != jax.tree.map(jnp.shape, old):
         raise BadInput(f"The module's {', '.join(old)} change shape in training. Keep them fixed.")
-    leaves, structure = jax.tree.flatten(outputs)
-    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)}
-    arrays = _handing_back(arrays, (state.state, state.passes), (new, state.passes + 1))
-    return jax.tree.unflatten(structure, [arrays.get(i, x) for i, x in enumerate(leaves)])
-
-
-def split(params: Any) -> tuple[Any, Any]:
-    """The weights that an optimiser trains, and the state, or None."""
-    if not (isinstance(params, dict) and _NAME in params):
-        return params, None
-    return {name: part for name, part in params.items() if name != _NAME}, params[_NAME]
-
-
-def joined(weights: Any, state: Any) -> Any:
-    """The reverse of `split`."""
-    return weights if state is None else weights | {_NAME: state}
-
-
-def gradients(loss: Any, weights: Any, state: Any, key: Array, batch: Any) -> tuple[Any, Any, Any]:
-    """What `loss(params, batch)` returns, its gradient, and the change of state for `updated`."""
-    if state is None:
-        return *jax.value_and_grad(loss, has_aux=True)(weights, batch), None
-
-    def in_training(weights: Any, counted: tuple[Any, Array]) -> Any:
-        return loss(joined(weights, _Training(*counted, key)), batch)
-
-    differentiated = jax.value_and_grad(in_training, (0, 1), has_aux=True)
-    result, (grads, change) = differentiated(weights, (state, jnp.float32(0)))
-    return result, grads, change
-
-
-def updated(state: Any, change: Any) -> Any:
-    """The mean of the states that a step's passes through the network left, if there were any."""
-    if state is None:
-        return None
-    sums, passes = change
-
-    def mean(old: Array, total: Array) -> Array:
-        return jnp.where(passes > 0, total / jnp.maximum(passes, 1), old).astype(old.dtype)
-
-    return jax.tree.map(mean, state, sums)
-
-
-@jax.custom_vjp
-def _handing_back(outputs: Any, old: Any, new: Any) -> Any:
-    """`outputs`, through which the gradient of `old` is `new`."""
+    recorder.passes.append(new)
     return outputs
 
 
-_handing_back.defvjp(lambda outputs, old, new: (outputs, new), lambda new, g: (g, new, None))
+def split(params: Any) -> tuple[Any, dict[str, Any]]:
+    """The weights that an optimiser trains, and the state of each network in the same nesting."""
+    if type(params) is not dict:
+        return params, {}
+    parts = {name: split(part) for name, part in params.items() if name != _NAME}
+    states = {name: state for name, (_, state) in parts.items() if state}
+    own = {_NAME: params[_NAME]} if _NAME in params else {}
+    return {name: weights for name, (weights, _) in parts.items()}, states | own
+
+
+def joined(weights: Any, states: dict[str, Any]) -> Any:
+    """The reverse of `split`."""
+    inner = {k: x if k == _NAME else joined(weights[k], x) for k, x in states.items()}
+    return weights | inner if states else weights
+
+
+def in_training(loss: Callable[[Any], Any], weights: Any, states: Any, key: Array) -> Any:
+    """The two results of `loss(params)` in training mode, and the change of `states`."""
+
+    def recorders(states: dict[str, Any], key: Array) -> dict[str, Any]:
+        pairs = zip(states.items(), jax.random.split(key, len(states)), strict=True)
+        return {k: (_Recorder if k == _NAME else recorders)(x, key) for (k, x), key in pairs}
+
+    def changes(recorders: dict[str, Any]) -> dict[str, Any]:
+        return {k: x.change() if k == _NAME else changes(x) for k, x in recorders.items()}
+
+    recording = recorders(states, key) if states else {}
+    value, metrics = loss(joined(weights, recording))
+    return value, (metrics, changes(recording))

@@ -1,6 +1,5 @@
 """Torsos, which turn a pytree of observations into one feature vector."""
 
-import dataclasses
 import math
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +13,6 @@ from jax.typing import DTypeLike
 from jaxrl.errors import BadInput
 from jaxrl.networks.layers import ACTIVATIONS, Activation, Conv, Dense
 from jaxrl.spaces import Box, Discrete, MultiDiscrete, Space
-from jaxrl.tuning.columns import activate
 
 __all__ = ["Torso"]
 
@@ -110,15 +108,7 @@ class Torso(nn.Module):
     activation: Activation = "tanh"
     kind: TorsoKind = "auto"
     dtype: DTypeLike = jnp.float32
-    layer_norm: bool = dataclasses.field(default=False, kw_only=True)  # before each activation
-
-    @nn.nowrap
-    def dense_widths(self) -> tuple[int, ...] | None:
-        """The inputs and the layers, unless there is more than dense layers and activations."""
-        spaces = jax.tree.leaves(self.spaces)
-        if self.layer_norm or any(torso_for(space, self.kind) != "mlp" for space in spaces):
-            return None
-        return max(1, sum(math.prod(space.shape) for space in spaces)), *self.hidden_sizes
+    layer_norm: bool = False  # before each activation
 
     @nn.compact
     def __call__(self, obs: Any) -> Array:
@@ -138,5 +128,5 @@ class Torso(nn.Module):
             features.append(x.reshape(*leading, math.prod(x.shape[len(leading) :])))
         x = jnp.concatenate(features, -1)
         for size in self.hidden_sizes:
-            x = activate(ACTIVATIONS[self.activation], normalized(Dense(size, dtype=self.dtype)(x)))
+            x = ACTIVATIONS[self.activation](normalized(Dense(size, dtype=self.dtype)(x)))
         return x

@@ -1,42 +1,44 @@
-"""The network of A2C and PPO: a policy and a value, on separate trunks or on one."""
+"""The network of an actor-critic: torso -> core -> head, for the policy and for the value."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
+from jaxrl import spaces
 from jaxrl.distributions import Distribution
-from jaxrl.networks.memory import Core
+from jaxrl.errors import BadInput
+from jaxrl.networks.memory import Core, MemoryKind, OwnCore, empty_memory, initial_carry
 from jaxrl.networks.torsos import Torso
-from jaxrl.tuning import columns, towers
+from jaxrl.tuning import layers as fast
 
 
-def without(obs: Any, names: tuple[str, ...]) -> Any:
-    """An observation, or its spaces, less these entries."""
-    return {name: part for name, part in obs.items() if name not in names} if names else obs
+class Features(NamedTuple):
+    """What a tower computes below its head. Without memory the two are the same."""
+
+    torso: Array
+    core: Array
 
 
 class Tower(nn.Module):
-    """A torso and a recurrent core, and the head that their weights are grouped with."""
+    """A torso, perhaps a recurrent core, and the head that their weights are grouped with."""
 
     torso: nn.Module
-    core: nn.Module
+    core: nn.Module | None
     head: nn.Module
 
     def __call__(
         self, memory: Any, obs: Any, first: Array, *to_head: Any
     ) -> tuple[Any, Array, Any]:
         memory, features = self.encode(memory, obs, first)
-        return memory, features, self.head(features, *to_head)
+        return memory, features.core, self.head(features.core, *to_head)
 
-    def encode(self, memory: Any, obs: Any, first: Array) -> tuple[Any, Array]:
-        return self.core(memory, self.torso(obs), first)
-
-    def trunk_variables(self) -> dict[str, Any]:
-        params = self.variables["params"]
-        return {"params": {name: params[name] for name in params if name != "head"}}
+    def encode(self, memory: Any, obs: Any, first: Array) -> tuple[Any, Features]:
+        x = self.torso(obs)
+        memory, y = (memory, x) if self.core is None else self.core(memory, x, first)
+        return memory, Features(x, y)
 
 
 class ActorCriticNetwork(nn.Module):
@@ -55,47 +57,64 @@ class ActorCriticNetwork(nn.Module):
         initial_std: ArrayLike,
     ) -> tuple[tuple[Any, Any], Distribution, Array]:
         """Unrolls over [T, ...] rows. Without memory the leading axes are all alike."""
-        widths, recurrent = self._dense_widths(), bool(jax.tree.leaves(memory))
-        with columns.if_small(None if recurrent else widths):
-            rows = sum(x.size for x in jax.tree.leaves(obs)) // widths[0] if widths else 0
-            if widths and self._has_twins() and towers.pairs(rows, widths[0], recurrent):
-                return self._paired(memory, obs, first, action_mask, initial_std)
-            policy_memory, value_memory = memory
-            policy_memory, features, policy = self.policy(
-                policy_memory, without(obs, self.privileged), first, action_mask, initial_std
+        memory, features = self.encode(memory, obs, first)
+        policy = self.policy.head(features["policy"].core, action_mask, initial_std)
+        value_head = self.value.head if isinstance(self.value, Tower) else self.value
+        return memory, policy, value_head(features["value"].core)
+
+    def encode(
+        self, memory: tuple[Any, Any], obs: Any, first: Array
+    ) -> tuple[tuple[Any, Any], dict[str, Features]]:
+        """The new memory, and the features under each of the two heads."""
+        if self._has_twins() and fast.pairs(first.size, self.policy.core is not None):
+            tower = self.policy.unbind()[0]
+            actor, critic = fast.paired(
+                lambda each: tower.apply(*each, obs, first, method=Tower.encode),
+                (_below_the_head(self.policy), memory[0]),
+                (_below_the_head(self.value), memory[1]),
             )
-            if isinstance(self.value, Tower):
-                value_memory, _, values = self.value(value_memory, obs, first)
-            else:
-                values = self.value(features)
-            return (policy_memory, value_memory), policy, values
-
-    @nn.nowrap
-    def _paired(self, memory: tuple[Any, Any], obs: Any, first: Array, *to_head: Any) -> Any:
-        critic: Any = self.value
-        tower = self.policy.unbind()[0]
-        (policy_memory, features), (value_memory, value_features) = towers.paired(
-            lambda each: tower.apply(*each, obs, first, method=Tower.encode),
-            (self.policy.trunk_variables(), memory[0]),
-            (critic.trunk_variables(), memory[1]),
-        )
-        policy = self.policy.head(features, *to_head)
-        return (policy_memory, value_memory), policy, critic.head(value_features)
-
-    @nn.nowrap
-    def _dense_widths(self) -> tuple[int, ...] | None:
-        """The inputs and layers of the torsos, if they are our own and have no convolution."""
-        torso = self.value.torso if isinstance(self.value, Tower) else self.policy.torso
-        if type(torso) is not Torso or type(self.policy.torso) is not Torso:
-            return None
-        return None if self.is_initializing() else torso.dense_widths()
+        else:
+            actor = self.policy.encode(memory[0], without(obs, self.privileged), first)
+            is_apart = isinstance(self.value, Tower)
+            critic = self.value.encode(memory[1], obs, first) if is_apart else (memory[1], actor[1])
+        return (actor[0], critic[0]), {"policy": actor[1], "value": critic[1]}
 
     @nn.nowrap
     def _has_twins(self) -> bool:
-        parts: Any = self.policy, self.value
-        if {type(part) for part in parts} != {Tower} or type(self.policy.core) is not Core:
+        """Whether the two towers are made of the same built-in parts."""
+        towers: Any = self.policy, self.value
+        if self.is_initializing() or {type(tower) for tower in towers} != {Tower}:
             return False
-        policy, value = (
-            [part.clone(name=None) for part in (tower.torso, tower.core)] for tower in parts
+        actor, critic = ([x and x.clone(name=None) for x in (t.torso, t.core)] for t in towers)
+        is_built_in = type(actor[0]) is Torso and type(actor[1]) in (Core, type(None))
+        return is_built_in and actor == critic and bool(_below_the_head(self.policy)["params"])
+
+
+def make_core(kind: MemoryKind, size: int, dtype: DTypeLike, own: Any) -> nn.Module | None:
+    """The core that an agent's settings `memory`, `memory_size` and `core` describe."""
+    if own is None:
+        return None if kind == "none" else Core(kind, size, dtype)
+    if not (isinstance(own, nn.Module) and hasattr(own, "initialize_carry")):
+        raise BadInput(
+            "core must be a linen module that has `initialize_carry`, as in core=nn.GRUCell(32)."
         )
-        return policy == value and bool(self.policy.trunk_variables()["params"])
+    if kind != "none":
+        raise BadInput(f"core takes the place of memory, which is {kind}. Set memory to none.")
+    return OwnCore(own.clone(_deep_clone=True))
+
+
+def initial_memory(torso: nn.Module, core: nn.Module | None, obs: Any) -> Any:
+    """One environment's memory for a core from `make_core`. `obs` are the torso's spaces."""
+    if not isinstance(core, OwnCore):
+        return () if core is None else empty_memory(core.kind, core.size)
+    features = jax.eval_shape(torso.init_with_output, jax.random.key(0), spaces.zeros(obs, 1))[0]
+    return initial_carry(core.module, features.shape[-1])
+
+
+def without(obs: Any, names: tuple[str, ...]) -> Any:
+    """An observation, or its spaces, less these entries."""
+    return {name: part for name, part in obs.items() if name not in names} if names else obs
+
+
+def _below_the_head(tower: nn.Module) -> dict[str, Any]:
+    return {"params": without(tower.variables["params"], ("head",))}

@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.agents import PPO
+from jaxrl.agents.actor_critic import PolicyLearner
 from jaxrl.learning.fit import weights_of
-from jaxrl.learning.policy import PolicyLearner
 from jaxrl.testing import effects, saved
 from jaxrl.testing.case import Case, as_arrays, is_equal, is_refused
 from jaxrl.testing.probe import PASS_MARK, probe_scores
@@ -54,7 +53,7 @@ class Contract:
 
     def replayed_memory(self, state: AgentState, window: Trajectory) -> PyTree:
         """The memory after unrolling `window.before` from `window.start_memory` as `learn` does."""
-        if not isinstance(self.agent, PPO | PolicyLearner):
+        if not isinstance(self.agent, PolicyLearner):
             _cannot_run("The agent has memory. Override replayed_memory to have it checked.")
         unroll = jax.jit(self.agent.unroll, static_argnums=0)
         params = state.shared["model"].params

@@ -1,6 +1,7 @@
 """What is refused before anything compiles."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,18 +11,18 @@ from jax import Array
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxrl import spaces
-from jaxrl.errors import BadInput
-from jaxrl.learning.fit import check_divides
+from jaxrl.errors import BadInput, check_divides
+from jaxrl.learning.fit import weights_of
 from jaxrl.learning.replay import replays_in
 from jaxrl.settings import check_settings
-from jaxrl.training.collectors import collector_for
+from jaxrl.training.abstract import abstract_env
 from jaxrl.training.loop import advance, collect
 from jaxrl.training.rollout import padded_to
-from jaxrl.tuning.memory import device_memory, peak_bytes, size_in_bytes
+from jaxrl.tuning.memory import device_memory, program_bytes, size_in_bytes
 from jaxrl.types import CARRY, PRIVILEGED, Agent, Env, TrainState
 
 _SCALAR_BYTES_PER_ROW = 32
-_peak_bytes = functools.lru_cache(maxsize=8)(peak_bytes)  # JAX gives an equal call the same trace
+_COPIES = 16  # generously, of each number that a row feeds into a layer or gets out of one
 
 
 def check_kinds(agent: Agent, env: Env) -> None:
@@ -71,7 +72,7 @@ def check(agent: Agent, env: Env, devices: int = 1) -> None:
 @functools.partial(jax.jit, static_argnums=3)
 def check_no_schedule(agent: Agent, env: Env, state: TrainState, axis_name: str | None) -> None:
     """Raises `BadInput` if an update depends on `progress`. It need only be traced, and once."""
-    key, one = jax.random.key(0), collector_for(env).likeness()
+    key, one = jax.random.key(0), abstract_env(env)
     window = collect(agent, env, state, 0.0)[1]
 
     def play(progress: Array) -> Any:
@@ -108,10 +109,21 @@ def check_fits(needed: int, agent: Agent, env: Env, state: TrainState | None = N
     )
 
 
-def footprint(agent: Agent, env: Env, state: TrainState, axis_name: str | None = None) -> int:
-    """Estimates the bytes of one update from shapes alone: its arguments, results and the rest."""
-    traced = advance.trace(agent, env, state, jax.ShapeDtypeStruct((), jnp.float32), axis_name)
-    results = len(jax.tree.leaves(traced.out_info[:2]))
-    # Those hold a replay twice. Half as much again goes to the compiler's copies of its flags.
-    margin = size_in_bytes(replays_in(state)) // 2
-    return size_in_bytes(state) + _peak_bytes(traced.jaxpr.jaxpr, results) + margin
+def footprint(agent: Agent, env: Env, state: TrainState, runs: int = 1, memories: int = 1) -> int:
+    """The bytes that one run needs. Raises `BadInput` if that many memories lack them together.
+
+    A generous guess from the shapes serves where `runs` such runs fit with room to spare. Otherwise
+    the update is compiled, and the compiler is asked. `env` is from `abstract_env`.
+    """
+    check_fits(2 * size_in_bytes(state) // memories, agent, env, state)
+    spec = env.spec
+    rows = math.prod(agent.batch_shape(spec)) * (spec.agents or 1)
+    widths = sum(x.shape[-1] for x in weights_of(state.agent.shared) if x.shape)
+    inputs = sum(math.prod(space.shape) for space in jax.tree.leaves(spec.obs))
+    needed = 3 * size_in_bytes(state) + rows * (inputs + widths) * _COPIES * 4
+    if 2 * runs * needed > device_memory() * memories:
+        shapes = jax.eval_shape(lambda *x: x, agent, env, state)
+        update = jax.jit(lambda *x: advance(*x, jnp.float32(0), None)[:2])
+        needed = program_bytes(update.lower(*shapes).compile())
+        check_fits(needed // memories, agent, env, state)
+    return needed

@@ -1,14 +1,15 @@
 """A chunk: many iterations in one compiled call, with their metrics reduced on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl.training.collectors import collector_for
 from jaxrl.training.loop import Collected, advance
 from jaxrl.types import CARRY, Agent, Counter, Env, Metrics, TrainState, Trajectory
 
@@ -84,4 +85,36 @@ def run_chunk(
         new, metrics, window = advance(agent, env, state, progress, axis_name, *given)
         return new, totals.add(metrics, state.updates), window
 
-    return collector_for(env).repeat(update, state, totals, span)
+    if env.on_host:
+        return _repeat_until_fault(update, state, totals, span)
+
+    # It runs past a fault, since a JAX environment can be played again up to there.
+    def step(carry: tuple[Array, TrainState, Totals]) -> tuple[Array, TrainState, Totals]:
+        return carry[0] + 1, *update(*carry)[:2]
+
+    _, state, totals = jax.lax.while_loop(lambda x: x[0] < span[1], step, (span[0], state, totals))
+    return state, totals, None
+
+
+def _repeat_until_fault(
+    update: Callable[..., Any], state: TrainState, totals: Any, span: Array
+) -> tuple[TrainState, Any, Trajectory]:
+    """Stops at a fault, with the agent's last good state and the offending window.
+
+    A replay is not turned back, since that would copy it at every update.
+    """
+
+    def step(carry: tuple[Array, TrainState, Any, Trajectory]) -> tuple[Any, ...]:
+        index, state, totals, _ = carry
+        new, totals, window = update(index, state, totals)
+        both = (each.replace(actors=None).with_per_env(None) for each in (state, new))
+        kept = optax.tree.where(totals.fault > 0, *both).with_per_env(new.agent.per_env)
+        return index + 1, kept.replace(actors=new.actors), totals, window
+
+    def goes_on(carry: tuple[Array, TrainState, Any, Trajectory]) -> Array:
+        index, _, totals, _ = carry
+        return (index < span[1]) & (totals.fault == 0)
+
+    shapes = jax.eval_shape(update, span[0], state, totals)[2]
+    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    return jax.lax.while_loop(goes_on, step, (span[0], state, totals, blank))[1:]

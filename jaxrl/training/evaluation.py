@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,21 @@ from jaxrl.errors import BadInput
 from jaxrl.settings import Setting
 from jaxrl.training import keys
 from jaxrl.training.checks import check_kinds
-from jaxrl.training.collectors import collector_for
+from jaxrl.training.collectors.host import pool_states
 from jaxrl.training.keys import Use
-from jaxrl.training.persistent import persistent, share_persistent
-from jaxrl.training.rollout import Play, act, empty_memories, empty_sums, noise, tally
+from jaxrl.training.loop import collector_for
+from jaxrl.training.rollout import (
+    Play,
+    act,
+    empty_memories,
+    empty_sums,
+    noise,
+    persistent,
+    share_persistent,
+    tally,
+)
 from jaxrl.tuning.memory import device_memory, size_in_bytes
-from jaxrl.types import Agent, AgentState, Env, PyTree, Scored, TimeStep, TrainState
+from jaxrl.types import Agent, AgentState, Env, PyTree, TimeStep, TrainState, WithLogProb
 
 EPISODES = Setting("episodes", int, metadata={"low": 1, "high": 1_000_000})
 MAX_LENGTH = 100_000
@@ -64,20 +73,28 @@ def evaluate(
     if isinstance(max_length, int):
         max_length = min(max_length, 2**31 - 1)  # time is counted in int32
     play = functools.partial(_played, agent, state, env, greedy=greedy, limit=max_length)
-    collector = collector_for(env)
-    return collector.reported(collector.in_rounds(agent, play, key, episodes))
+    count = agent.batch_shape(env.spec)[1] if getattr(env, "is_scarce", False) else episodes
+    figures = (
+        play(key, episodes).figures if episodes <= count else _in_rounds(play, key, episodes, count)
+    )
+    if callable(score := env.spec.constants.get("score")):
+        figures = figures | {"score": score(figures)}
+    if env.on_host and "success" in figures:  # it is NaN until the environment first tells of one
+        success = figures.pop("success")
+        figures |= {} if jnp.isnan(success).all() else {"success": jnp.nan_to_num(success)}
+    return figures
 
 
 def outcome(agent: Agent, state: TrainState, env: Env, key: Array) -> str | None:
     """`env.describe` at the end of one greedy episode. None is played if it has nothing to say."""
 
-    def described(states: PyTree) -> str | None:
+    def describe(states: PyTree) -> str | None:
         return env.describe(jax.tree.map(lambda x: x[0], jax.device_get(states)))
 
-    actors = collector_for(env).saved(state).actors
-    if actors is None or described(actors.env_state) is None:
+    actors = state.actors
+    if env.on_host or actors is None or describe(actors.env_state) is None:
         return None
-    return described(_played(agent, state, env, key, 1, True, MAX_LENGTH).play[0])
+    return describe(_played(agent, state, env, key, 1, True, MAX_LENGTH).play[0])
 
 
 def watch(
@@ -86,7 +103,7 @@ def watch(
     """Plays one episode, and yields the arguments of `env.render` for each of its rows."""
     check_playable(agent, state.agent, env, 1)
     games, extras = begin(agent, env, key, 1, _kept(env, state)), None
-    step, weights = collector_for(env).jit(proceed, (5,)), state.agent.replace(per_env=None)
+    step, weights = _compiled(env, proceed, (5,)), state.agent.replace(per_env=None)
     while True:
         shown = keys.pack((games.play[0], extras))
         yield keys.unpack(jax.tree.map(lambda x: np.asarray(x)[0], shown))
@@ -131,7 +148,7 @@ def proceed(
         agent, state, env, memory, before, key, time, greedy
     )
     play = collector_for(env).step(games.play, action, step_keys, 1.0)
-    extras = extras.extras if isinstance(extras, Scored) else extras
+    extras = extras.extras if isinstance(extras, WithLogProb) else extras
     return Games(play, memory, *_count(figures, over, time, before, play[1])), action, extras
 
 
@@ -168,13 +185,13 @@ def _unfinished(over: Array, time: Array, limit: int) -> Array:
 
 def _kept(env: Env, state: TrainState) -> PyTree:
     """The persistent state that training has left in the environments."""
-    return persistent(collector_for(env).saved(state).actors)
+    return [] if env.on_host else persistent(state.actors)
 
 
 def _played(
     agent: Agent, state: TrainState, env: Env, key: Array, episodes: int, greedy: bool, limit: int
 ) -> Games:
-    play, weights = collector_for(env).jit(_play, (5, 6)), state.agent.replace(per_env=None)
+    play, weights = _compiled(env, _play, (5, 6)), state.agent.replace(per_env=None)
     return play(agent, weights, env, _kept(env, state), key, episodes, greedy, limit)
 
 
@@ -194,5 +211,32 @@ def _play(
             tell(games.time, games.over)
         return games
 
-    start = begin(agent, env, key, episodes, kept)
-    return collector_for(env).loop(lambda x: _unfinished(x.over, x.time, limit), step, start)
+    games = begin(agent, env, key, episodes, kept)
+    if not env.on_host:
+        return jax.lax.while_loop(lambda x: _unfinished(x.over, x.time, limit), step, games)
+    while _unfinished(games.over, games.time, limit):
+        games = step(games)
+    return games
+
+
+def _compiled(env: Env, function: Callable[..., Any], static: tuple[int, ...]) -> Any:
+    """With a host environment it stays in Python, so that nothing compiles again for the next
+    evaluation's pool, and no cache keeps this one alive."""
+    if not env.on_host:
+        return jax.jit(function, static_argnums=static)
+    return lambda *inputs: function(
+        *(x if i in static else jax.device_put(x) for i, x in enumerate(inputs))
+    )
+
+
+def _in_rounds(
+    play: Callable[..., Games], key: Array, episodes: int, count: int
+) -> dict[str, Array]:
+    """For a scarce simulator, of which no more copies may be open than training has."""
+    rounds = []
+    for index in range(-(-episodes // count)):
+        games = play(jax.random.fold_in(keys.from_user(key), index), count)
+        rounds.append(games.figures)
+        for state in pool_states(games.play):
+            state.retire()
+    return jax.tree.map(lambda *each: jnp.concatenate(each)[:episodes], *rounds)

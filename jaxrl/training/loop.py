@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import Model
 from jaxrl.training import keys
-from jaxrl.training.collectors import collector_for
+from jaxrl.training.collectors.device import DeviceCollector
+from jaxrl.training.collectors.host import HostCollector
 from jaxrl.training.keys import Use
-from jaxrl.training.persistent import average_persistent
-from jaxrl.tuning.runs import in_turn
+from jaxrl.training.rollout import average_persistent
 from jaxrl.types import (
     Actors,
     Agent,
@@ -23,7 +23,7 @@ from jaxrl.types import (
     PyTree,
     TrainState,
     Trajectory,
-    beside,
+    avoiding_names,
 )
 
 # What the metric "fault" indexes: the first quantity of an iteration that was not finite.
@@ -52,8 +52,7 @@ def advance(
             "overlap needs the log-probabilities that our own `act` records. Turn it off."
         )
     learn_key = keys.branch(_update_key(state), Use.LEARN)
-    learn = in_turn(type(agent).learn)
-    agent_state, diagnostics = learn(agent, state.agent, trajectory, learn_key, progress, axis_name)
+    agent_state, diagnostics = agent.learn(state.agent, trajectory, learn_key, progress, axis_name)
     actors = actors.replace(env_state=average_persistent(actors.env_state, axis_name))
 
     ended = trajectory.ended
@@ -71,7 +70,7 @@ def advance(
         "env_steps": env_steps.as_float(),
         "fault": jnp.argmax(faults > 0).astype(jnp.int32),
     }
-    metrics = beside(diagnostics, *metrics) | metrics
+    metrics = avoiding_names(diagnostics, *metrics) | metrics
     acting = acting_weights(state.agent) if agent.acts_with_lag else None
     state = TrainState(agent_state, actors, state.key, state.updates + 1, env_steps, acting)
     return state, metrics, trajectory
@@ -84,6 +83,11 @@ def collect(
     key = _update_key(state)
     acting = acting_state(state)
     return collector_for(env).collect(agent, acting, state.actors, key, progress, device)
+
+
+def collector_for(env: Env) -> DeviceCollector | HostCollector:
+    """A new collector. It costs nothing until it is used, and `env` may be traced."""
+    return HostCollector(env) if env.on_host else DeviceCollector(env)
 
 
 def acting_state(state: TrainState) -> AgentState:
@@ -100,7 +104,7 @@ def acting_weights(state: AgentState) -> PyTree:
     )
 
 
-def caught_up(state: TrainState) -> TrainState:
+def without_lag(state: TrainState) -> TrainState:
     """The same state, whose next window is played by its latest weights."""
     return state if state.acting is None else state.replace(acting=acting_weights(state.agent))
 

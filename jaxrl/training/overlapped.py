@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxrl.errors import BadInput
-from jaxrl.training.ahead import Ahead
 from jaxrl.training.chunk import Budget, Totals, run_chunk
+from jaxrl.training.collectors.overlapped import OverlappedCollector
 from jaxrl.training.loop import collect
 from jaxrl.training.program import Program, Span
 from jaxrl.training.stacking import over_runs, select
@@ -52,7 +52,7 @@ class Overlapped(Program):
 
         with self._timed(), using(self.tuning):
             others = totals, self.budget, np.zeros(3, np.int32)
-            self._ahead = Ahead(acts, learn, placed, others, compiler_options())
+            self._ahead = OverlappedCollector(acts, learn, placed, others, compiler_options())
         self.compiled = self._ahead.learning
 
     def run(self, placed: TrainState, totals: Totals, span: Span) -> tuple[TrainState, Totals]:

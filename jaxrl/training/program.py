@@ -6,9 +6,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.callbacks import surfaced
+from jaxrl.callbacks import run_raising_host_errors
 from jaxrl.training.chunk import Budget, Totals, metric_names, run_chunk
 from jaxrl.training.ensemble import Ensemble
 from jaxrl.training.keys import pack
@@ -18,7 +19,7 @@ from jaxrl.training.trainer import stage_key
 from jaxrl.tuning.choice import using
 from jaxrl.tuning.compiler import compiler_options
 from jaxrl.tuning.memory import device_memory, shares_the_hosts_memory, size_in_bytes
-from jaxrl.types import Agent, Counter, Env, TrainState, Trajectory
+from jaxrl.types import Actors, Agent, Counter, Env, TrainState, Trajectory
 
 Span = tuple[int, int, int]  # from one iteration up to another, of a total
 _ROOMY = 1 / 8  # of a device's memory: a state this small can be there three times over
@@ -46,21 +47,33 @@ class Program(Ensemble):
         return Budget.of([0] * self.runs)
 
     def metric_names(self, state: TrainState) -> list[str]:
-        def names(agent: Agent, env: Env, one: TrainState, axis_name: str | None) -> list[str]:
-            one = self.collector.live(one)
-            return metric_names(advance.eval_shape(agent, env, one, np.float32(0), axis_name)[1])
+        """It traces the update as the chunk will see it, so that the two share one trace."""
+        names, (agent, env) = [], select((self.agents, self.envs), 0)
+        actors = self._actors(state) if self.on_host else None
 
-        self._open(state)
-        return self._on_one_device(names, self.collector.env)
+        def on_device(_: Any) -> None:
+            one = self.sharding.blank_share(self.template)
+            one = one.replace(actors=actors) if self.on_host else one
+            settings = jax.tree.map(jnp.zeros_like, (agent, env))
+            with using(self.tuning):
+                update = advance.eval_shape(*settings, one, np.float32(0), self.sharding.axis_name)
+            names.extend(metric_names(update[1]))
+
+        jax.eval_shape(self.sharding.mapped(on_device), self.sharding.repeated(np.zeros(1)))
+        return names
 
     def place(self, state: TrainState) -> TrainState:
         """Lays a state out over this process's devices."""
-        self._open(state)
-        return self.collector.live(self.sharding.put(state), self.sharding.leading_axes)
+        placed = self.sharding.put(state)
+        if not self.on_host:
+            return placed
+        return placed.replace(
+            actors=select(self._actors(state), (None,) * self.sharding.leading_axes)
+        )
 
     def fetch(self, placed: TrainState) -> TrainState:
-        """The reverse of `place`."""
-        return self.sharding.gather(self.collector.saved(placed))
+        """The reverse of `place`. A host environment's episodes cannot be copied out."""
+        return self.sharding.gather(placed.replace(actors=None) if self.on_host else placed)
 
     def env_steps(self, placed: TrainState) -> np.ndarray:
         """Each run's count, without fetching the rest."""
@@ -89,7 +102,7 @@ class Program(Ensemble):
 
     def start_compiling(self) -> None:
         """Compiles the chunk on another thread, while this one prepares the state."""
-        possible = self.collector.compiles_early and jax.process_count() == 1
+        possible = not self.on_host and jax.process_count() == 1
         if not possible or self.donates or self._compiling:
             return
         with self._timed():
@@ -119,7 +132,7 @@ class Program(Ensemble):
         """Runs a span of iterations. It may use up `placed`: see `held`."""
         self.compile(placed, totals)
         arguments = self.arguments(totals, span)
-        placed, totals, self._window = surfaced(self.compiled, placed, *arguments)
+        placed, totals, self._window = run_raising_host_errors(self.compiled, placed, *arguments)
         return placed, self.sharding.gather(totals)
 
     def last_good(
@@ -129,32 +142,27 @@ class Program(Ensemble):
 
         `before` and `totals` are what the chunk started from, and `after` is its result.
         """
-
-        def replay() -> TrainState:
-            nonlocal totals
-            placed, totals = self.run(before, totals, span)
-            return placed
-
-        return self.collector.last_good(before, after, replay), totals
+        if self.on_host:  # its chunk has stopped there
+            return after.with_per_env(before.agent.per_env), totals
+        return self.run(before, totals, span)
 
     def window(self, run: int, state: TrainState, progress: float) -> Trajectory:
         """The batch that one run collects from `state`, its last good one."""
-
-        def replay() -> Trajectory:
-            agent, env = select((self.agents, self.envs), run)
-            window = jax.jit(collect)(agent, env, state, np.float32(progress))[1]
-            return jax.device_get(pack(window))
-
-        return self.collector.last_window(self.sharding.first_share(self._window), replay)
+        if self.on_host:
+            return self.sharding.first_share(self._window)
+        agent, env = select((self.agents, self.envs), run)
+        return jax.device_get(pack(jax.jit(collect)(agent, env, state, np.float32(progress))[1]))
 
     def close(self) -> None:
         """Frees the environments and the compiled chunk, once training is over."""
         self.compiled = self._compiling = None
-        self.collector.close()
+        if self.on_host:
+            self.collector.close()
 
-    def _open(self, state: TrainState) -> None:
+    def _actors(self, state: TrainState) -> Actors:
+        """Those of the host environment, whose pool is opened on the first call."""
         agent, key, updates = select((self.agents, self.keys, state.updates), 0)
-        self.collector.open(agent, stage_key(key, int(updates)), self.devices)
+        return self.collector.start(agent, stage_key(key, int(updates)), self.devices)
 
     def _lowered(self, placed: TrainState, totals: Totals) -> Callable[[], Any]:
         """Traces the chunk, and gives the call that compiles it."""

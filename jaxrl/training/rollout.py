@@ -1,5 +1,6 @@
-"""What all collectors share: acting in B environments, and making a window of the rows."""
+"""What all collectors share: starting and acting in B environments, and making a window."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,9 +8,20 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl.training.keys import Use, per_env
+from jaxrl.training.keys import Use, from_user, per_env
 from jaxrl.tuning.scans import episode_sums
-from jaxrl.types import Actors, Agent, AgentState, Env, PyTree, Scored, Spec, TimeStep, Trajectory
+from jaxrl.types import (
+    Actors,
+    Agent,
+    AgentState,
+    Env,
+    Persistent,
+    PyTree,
+    Spec,
+    TimeStep,
+    Trajectory,
+    WithLogProb,
+)
 
 Play = tuple[PyTree, TimeStep]  # the environments' states and their latest rows
 _NO_FIGURES = ("reward", "agent_rewards", "game_over")  # these stats are read in other ways
@@ -18,6 +30,13 @@ _NO_FIGURES = ("reward", "agent_rewards", "game_over")  # these stats are read i
 def padded_to(agent: Agent, spec: Spec) -> int | None:
     """The length that episodes are padded to. An agent that is not made for teams needs none."""
     return spec.horizon if spec.agents is None or agent.multi_agent else None
+
+
+def start(agent: Agent, env: Env, reset: Callable[..., Play], key: Array, indices: Array) -> Actors:
+    """New episodes and empty memories for the environments with these global indices."""
+    state, timestep = reset(per_env(from_user(key), Use.START, indices), 0.0)
+    memory = empty_memories(agent, env, len(indices))
+    return Actors(share_persistent(state, state), timestep, memory, empty_sums(timestep))
 
 
 def empty_memories(agent: Agent, env: Env, count: int) -> PyTree:
@@ -53,7 +72,7 @@ def window(
     env_state, timestep = play
     steps = jax.tree.map(lambda x, last: jnp.concatenate([x, last[None]]), rows, timestep)
     episode, ended, episodes = _tally_window(actors.episode, steps)
-    extras, log_probs = extras if isinstance(extras, Scored) else (extras, None)
+    extras, log_probs = extras if isinstance(extras, WithLogProb) else (extras, None)
     memories = actors.memory, memory
     trajectory = Trajectory(steps, action, extras, *memories, ended, episodes, log_probs)
     return Actors(env_state, timestep, memory, episode), trajectory
@@ -71,6 +90,39 @@ def tally(
     stats = {k: v for k, v in after.stats.items() if k not in _NO_FIGURES}
     sums = {name: episode[name] + jnp.where(valid, x, 0) for name, x in _terms(after).items()}
     return jax.tree.map(lambda x: x.astype(jnp.float32), sums | stats), valid & after.game_over
+
+
+def persistent(tree: PyTree) -> list[Persistent]:
+    """The persistent parts of an environment state."""
+    return list(filter(_is_persistent, jax.tree.leaves(tree, is_leaf=_is_persistent)))
+
+
+def with_persistent(tree: PyTree, parts: list[Persistent]) -> PyTree:
+    """`tree` with its persistent parts replaced."""
+    remaining = iter(parts)
+    return jax.tree.map(
+        lambda x: next(remaining) if _is_persistent(x) else x, tree, is_leaf=_is_persistent
+    )
+
+
+def share_persistent(state: PyTree, source: PyTree) -> PyTree:
+    """Gives all environments of `state` the persistent parts of the first one in `source`."""
+    parts = jax.tree.map(
+        lambda own, given: jnp.broadcast_to(given[0], own.shape),
+        persistent(state),
+        persistent(source),
+    )
+    return with_persistent(state, parts)
+
+
+def average_persistent(state: PyTree, axis_name: str | None) -> PyTree:
+    """Averages the persistent parts over environments and devices."""
+    means = jax.tree.map(lambda x: x.mean(0, keepdims=True), persistent(state))
+    return share_persistent(state, means if axis_name is None else jax.lax.pmean(means, axis_name))
+
+
+def _is_persistent(node: Any) -> bool:
+    return isinstance(node, Persistent)
 
 
 def _terms(row: TimeStep) -> dict[str, ArrayLike]:

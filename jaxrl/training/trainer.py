@@ -12,15 +12,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxrl.callbacks import run_raising_host_errors
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import weights_of
 from jaxrl.settings import Setting
 from jaxrl.training import keys
-from jaxrl.training.ahead import Ahead
-from jaxrl.training.checks import check, check_fits, check_no_schedule, footprint
-from jaxrl.training.collectors import collector_for
+from jaxrl.training.abstract import abstract_env
+from jaxrl.training.checks import check, check_no_schedule, footprint
+from jaxrl.training.collectors.overlapped import OverlappedCollector
 from jaxrl.training.keys import Use
-from jaxrl.training.loop import FAULTS, acting_weights, advance, caught_up, collect
+from jaxrl.training.loop import FAULTS, acting_weights, advance, collect, collector_for, without_lag
 from jaxrl.training.stacking import stack
 from jaxrl.tuning.choice import for_program, using
 from jaxrl.tuning.compiler import compiler_options
@@ -39,11 +40,14 @@ class Diverged(FloatingPointError):
 def init(agent: Agent, env: Env, key: Array) -> TrainState:
     """The state from which training starts. `key` may be typed or legacy."""
     check(agent, env)
-    collector = collector_for(env)
-    like = collector.likeness()
-    shapes = initial_state.eval_shape(agent, like, key)
-    check_fits(footprint(agent, like, shapes), agent, env, shapes)
-    return collector.resumed(agent, jax.block_until_ready(initial_state(agent, env, key)), key)
+    like = abstract_env(env)
+    footprint(agent, like, initial_state.eval_shape(agent, like, key))
+    return with_actors(agent, env, jax.block_until_ready(initial_state(agent, env, key)), key)
+
+
+def with_actors(agent: Agent, env: Env, state: TrainState, key: Array) -> TrainState:
+    """A stored state, ready to train on. A host environment's episodes start anew, from `key`."""
+    return state.replace(actors=collector_for(env).start(agent, key)) if env.on_host else state
 
 
 def iterate(
@@ -78,7 +82,7 @@ def iterate(
     elif progress is None:
         check_no_schedule.trace(agent, env, state, axis_name)
         progress = 0.0
-    update = collector_for(env).surfacing(advance)
+    update = _raising_host_errors(env, advance)
     return update(agent, env, state, jnp.asarray(progress, jnp.float32), axis_name)[:2]
 
 
@@ -126,7 +130,7 @@ def iterations_for(agent: Agent, env: Env, steps: int) -> int:
 
 def overlaps(agent: Agent, env: Env) -> bool:
     """Whether collecting and learning run at once. On a device they would only share it."""
-    return agent.acts_with_lag and collector_for(env).waits_for_host
+    return agent.acts_with_lag and env.on_host
 
 
 def step_size(agent: Agent, env: Env) -> tuple[int, int]:
@@ -153,14 +157,14 @@ def handed_over(stage: Stage, previous: TrainState | None, fresh: TrainState) ->
         return fresh
     agent = fresh.agent if stage.hand_over is None else stage.hand_over(previous.agent, fresh.agent)
     counts = {"updates": previous.updates, "env_steps": previous.env_steps}
-    return caught_up(fresh.replace(agent=agent, **counts))
+    return without_lag(fresh.replace(agent=agent, **counts))
 
 
 @jax.jit
 def initial_state(agent: Agent, env: Env, key: Array) -> TrainState:
     """`init` with no checks, as it would be saved."""
     agent_state = agent.init(env.spec, keys.branch(keys.from_user(key), Use.WEIGHTS))
-    actors = collector_for(env).initial(agent, key)
+    actors = None if env.on_host else collector_for(env).start(agent, key)
     zero = jnp.zeros((), jnp.int32)
     acting = acting_weights(agent_state) if agent.acts_with_lag else None
     return TrainState(agent_state, actors, _stream(key), zero, Counter(zero, zero), acting)  # type: ignore[arg-type]
@@ -194,7 +198,11 @@ def _program(agent: Agent, env: Env, state: TrainState) -> Callable[..., Any]:
     if overlaps(agent, env):
         return _scan_ahead
     with using(for_program(math.prod(agent.batch_shape(env.spec)), 1)):
-        return collector_for(env).surfacing(_compiled_scan(tuple(compiler_options().items())))
+        return _raising_host_errors(env, _compiled_scan(tuple(compiler_options().items())))
+
+
+def _raising_host_errors(env: Env, program: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.partial(run_raising_host_errors, program) if env.on_host else program
 
 
 @functools.cache
@@ -220,7 +228,10 @@ def _scan_ahead(
 
     with using(for_program(math.prod(agent.batch_shape(env.spec)), 1)):
         acts = functools.partial(collect, agent, env, progress=0.0)
-        ahead, rows = Ahead(acts, learn, state, progress(0, None), compiler_options()), []
+        ahead, rows = (
+            OverlappedCollector(acts, learn, state, progress(0, None), compiler_options()),
+            [],
+        )
     with contextlib.closing(ahead.run(state, progress, iterations, goes_on=False)) as results:
         for state, metrics in results:  # noqa: B007
             rows.append(jax.device_get(metrics))
@@ -230,7 +241,7 @@ def _scan_ahead(
 def _check_suits(agent: Agent, env: Env, state: TrainState) -> None:
     check(agent, env)
     expected = jax.eval_shape(initial_state, agent, env, jax.random.key(0))
-    if _layout(collector_for(env).saved(state)) != _layout(expected):
+    if _layout(state.replace(actors=None) if env.on_host else state) != _layout(expected):
         raise BadInput(
             "This state does not suit these settings. To go on from it, keep the environment's "
             "spaces, the networks, the optimiser and num_envs as they were."

@@ -20,9 +20,9 @@ def compiler_options(devices: int = 1) -> dict[str, Any]:
     return _unless_in_flags(for_program(math.inf, devices).options)
 
 
-def hasty_options() -> dict[str, Any]:
+def one_off_options() -> dict[str, Any]:
     """For a program that runs only once."""
-    return _unless_in_flags(current().hasty_options)
+    return _unless_in_flags(current().one_off_options)
 
 
 def _unless_in_flags(options: tuple[tuple[str, Any], ...]) -> dict[str, Any]:

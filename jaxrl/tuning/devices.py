@@ -21,12 +21,12 @@ def local_gpus() -> int:
     return jax.local_device_count() if jax.default_backend() == "gpu" else 0
 
 
-def free_devices(limit: int | None) -> int | None:
+def free_devices(limit: int | None, on_host: bool = False) -> int | None:
     """The most devices that a run may choose among, or None if it has no choice.
 
-    With no limit given, those are a CPU's cores.
+    With no limit given, those are a CPU's cores. A host environment needs the cores itself.
     """
-    if jax.process_count() > 1 or (limit is None and jax.default_backend() != "cpu"):
+    if on_host or jax.process_count() > 1 or (limit is None and jax.default_backend() != "cpu"):
         return None
     return min(limit or jax.device_count(), jax.device_count())
 
@@ -38,9 +38,16 @@ def worth_splitting(weights: int, step_rows: int, run_rows: float) -> int:
     return max(1, min(step_rows // _STEP_ROWS, weights * step_rows // _STEP_WORK))
 
 
-def choose_devices(wanted: int | None, runs: int) -> tuple[int, bool]:
+def choose_devices(wanted: int | None, runs: int, on_host: bool) -> tuple[int, bool]:
     """How many devices to use, and whether they split each run's environments or the runs."""
     existing, processes = jax.device_count(), jax.process_count()
+    if on_host and wanted not in (None, processes):
+        raise BadInput(
+            f"A host environment takes one device per process, but devices is {wanted}. "
+            "Scale it with more processes."
+        )
+    if on_host:
+        return processes, processes > 1
     if wanted is None:
         wanted = existing if processes > 1 else min(free_devices(None) or 1, runs)
     if wanted > existing:

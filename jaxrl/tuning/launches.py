@@ -18,6 +18,7 @@ import jax
 from jax.experimental import topologies
 
 from jaxrl.errors import BadInput, unknown
+from jaxrl.tuning.memory import program_bytes
 
 # XLA's description of each device, from the maker's data sheet.
 TARGETS = {
@@ -87,13 +88,6 @@ def count_launches(
         [names] = Path(dump).glob("*thunk_metadata.txt")
         counts = read_counts(listing.read_text(), names.read_text(), compiled.as_text())
     return Launches(*counts, program_bytes(compiled), seconds)
-
-
-def program_bytes(compiled: Any) -> int:
-    """What the compiler sets aside on one device."""
-    sizes = compiled.memory_analysis()
-    outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + outputs
 
 
 def read_counts(listing: str, names: str, hlo: str) -> tuple[int, int]:

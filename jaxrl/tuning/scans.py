@@ -10,7 +10,8 @@ from jax import Array
 from jax.extend.core import jaxprs_in_params
 from jax.typing import ArrayLike
 
-from jaxrl.tuning.choice import current
+from jaxrl.tuning.choice import current, using
+from jaxrl.tuning.tables import scan_tabulated
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -34,6 +35,23 @@ def _fenced(step: Step, carry: Any, row: Any) -> tuple[Any, Any]:
     """Unfenced, XLA fuses across steps, and each step's kernels compile apart and repeat work."""
     carry, output = step(carry, row)
     return jax.lax.optimization_barrier(carry), output
+
+
+def rollout(step: Step, start: Any, inputs: Any, length: int, envs: int, heavy: bool) -> Any:
+    """The scan over a window's steps. Every array that is carried or put out leads with `envs`.
+
+    A `heavy` step is costly or waits for the host, so no packing would speed it up.
+    """
+    tuning = current()
+
+    def storing_late(carry: Any, row: Any) -> tuple[Any, Any]:
+        return jax.lax.optimization_barrier(step(carry, row))
+
+    with jax.named_scope("rollout"), using(tuning.replace(rollout_envs=envs)):
+        if heavy:
+            return scan(storing_late if tuning.late_outputs else step, start, inputs, length, 1)
+        loop = functools.partial(scan, inputs=inputs, length=length, unroll=tuning.rollout_unroll)
+        return scan_tabulated(loop, step, start) if tuning.packed_rollouts else loop(step, start)
 
 
 def running_sums(terms: Array, decay: ArrayLike, cut: Array, reverse: bool = False) -> Array:

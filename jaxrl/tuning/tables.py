@@ -8,8 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.tuning import scans
-
 PyTree = Any
 
 _NARROW = 16  # entries in a row
@@ -43,9 +41,9 @@ def tabulate(tree: PyTree) -> tuple[Table, Callable[[Table], PyTree]]:
 
 
 def scan_tabulated(
-    step: scans.Step, start: PyTree, inputs: PyTree, length: int, unroll: int
+    scan: Callable[..., Any], step: Callable[..., Any], start: PyTree
 ) -> tuple[PyTree, PyTree]:
-    """`scans.scan`, where the carry and each output are tables between the steps."""
+    """`scan(step, start)`, where the carry and each output are tables between the steps."""
     table, restore = tabulate(start)
     output_restorers = []
 
@@ -55,7 +53,7 @@ def scan_tabulated(
         output_restorers.append(restore_output)
         return tabulate(carry)[0], output
 
-    table, outputs = scans.scan(tabulated_step, table, inputs, length, unroll)
+    table, outputs = scan(tabulated_step, table)
     return restore(table), output_restorers[-1](outputs)
 
 

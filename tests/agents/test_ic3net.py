@@ -15,7 +15,7 @@ from jaxrl.learning.fit import Model
 from jaxrl.runs.config.layers import resolve
 from jaxrl.testing import Contract
 from jaxrl.training.checks import check
-from jaxrl.training.collectors import collector_for
+from jaxrl.training.loop import collector_for
 from jaxrl.types import AgentState, Spec, TimeStep, Trajectory
 
 KEY = jax.random.key(0)

@@ -20,7 +20,7 @@ from jaxrl.runs.config.layers import resolve
 from jaxrl.runs.output.video import record
 from jaxrl.spaces import Box, Discrete
 from jaxrl.training.checks import check
-from jaxrl.training.collectors import collector_for
+from jaxrl.training.loop import collector_for
 from jaxrl.training.rollout import tally
 
 envpool = pytest.importorskip("envpool")

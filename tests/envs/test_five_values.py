@@ -9,7 +9,7 @@ from gymnax.environments import spaces
 
 import jaxrl
 from jaxrl.errors import BadInput
-from jaxrl.training.collectors import collector_for
+from jaxrl.training.loop import collector_for
 
 KEY = jax.random.key(0)
 

@@ -11,7 +11,7 @@ from jaxrl.cli.flags import env_options
 from jaxrl.runs.config.layers import read_config, resolve
 from jaxrl.settings import static, traced
 from jaxrl.spaces import Box, Discrete
-from jaxrl.training.collectors import collector_for
+from jaxrl.training.loop import collector_for
 from jaxrl.types import Agent, AgentState, Spec
 from tests.probes import Clock, Quiz
 

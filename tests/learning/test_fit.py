@@ -8,10 +8,10 @@ import pytest
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import Model, device_share, fit
 from jaxrl.learning.learner import Learner
-from jaxrl.learning.shuffle import permutations
 from jaxrl.learning.statistics import RunningMoments, explained_variance
 from jaxrl.losses.masking import masked_mean
 from jaxrl.settings import traced
+from jaxrl.tuning.fitting import permutations
 
 KEY = jax.random.key(0)
 SGD = optax.sgd(1.0)

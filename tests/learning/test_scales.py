@@ -2,10 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
-from jaxrl.learning.scales import Scales, Spread, is_image
-from jaxrl.spaces import Box
 from jaxrl.tuning.columns import computed_once
+
+from jaxrl.learning.statistics import Scales, Spread, is_image
+from jaxrl.spaces import Box
 
 RANDOM = np.random.default_rng(0)
 

@@ -7,8 +7,8 @@ import pytest
 
 from jaxrl import presets
 from jaxrl.agents import AGENTS
+from jaxrl.runs.config.format_2 import former_settings
 from jaxrl.runs.config.layers import resolve
-from jaxrl.runs.store.format_2 import former_settings
 
 DEFAULTS = json.loads(Path(__file__).with_name("defaults.json").read_text())
 FIXES = ("count_idle_steps", "predict_bonus")  # only a stored run keeps these

@@ -10,8 +10,8 @@ import tomli_w
 
 from jaxrl import BadInput, load, runs
 from jaxrl.agents import PPO
+from jaxrl.runs.config.format_2 import former_settings
 from jaxrl.runs.output import aggregates
-from jaxrl.runs.store.format_2 import former_settings
 from tests.made_up import made_up
 
 ENV = "tests.probes:Clock"

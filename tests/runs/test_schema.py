@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from jaxrl.tuning.weights import Elementwise
 
 import jaxrl
 from jaxrl import BadInput
@@ -19,7 +20,6 @@ from jaxrl.runs.store import format_1
 from jaxrl.runs.store.checkpoints import Checkpoints
 from jaxrl.runs.store.restoring import from_parts
 from jaxrl.runs.store.schema import Roles, by_path, to_parts
-from jaxrl.tuning.weights import Elementwise
 from jaxrl.types import Actors, AgentState, Counter, Persistent, TrainState
 from tests import tiny
 

@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jaxrl.tuning.activations import tanh
+from jaxrl.tuning.minibatches import gatherer
+from jaxrl.tuning.products import affine
 
 import jaxrl
 from jaxrl.agents import PPO
@@ -14,10 +17,7 @@ from jaxrl.networks.layers import Conv, Dense
 from jaxrl.training.loop import advance
 from jaxrl.training.trainer import initial_state
 from jaxrl.tuning import plain, scans, softmax
-from jaxrl.tuning.activations import tanh
 from jaxrl.tuning.choice import PLAIN, TuningName, acting, current, default_for, using, variants
-from jaxrl.tuning.minibatches import gatherer
-from jaxrl.tuning.products import affine
 from jaxrl.tuning.tables import scan_tabulated
 from tests.tiny import ROOT
 

@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 
 from jaxrl import losses, spaces
 from jaxrl.agents.curiosity.networks import CuriosityNetwork, Encoder, EncoderKind, Predictions
-from jaxrl.errors import BadInput
-from jaxrl.learning.fit import Model, check_divides, device_share, fit
+from jaxrl.errors import BadInput, check_divides
+from jaxrl.learning.fit import Model, fit
 from jaxrl.learning.learner import Learner, OptimizerName
 from jaxrl.learning.replay import EARNED
 from jaxrl.learning.scaling import SCALES, empty_scales, taken_in
@@ -144,13 +144,14 @@ class Curious(AgentWrapper):
         inner, metrics = self.learn_inner(state, rewarded, key, progress, axis_name)
 
         model, own_metrics = fit(
-            functools.partial(self.loss, state.spec, axis_name),
+            functools.partial(self.loss, state.spec),
             state.shared["own"]["model"],
             self.module_optimizer(),
             jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch),
             key=jax.random.fold_in(key, _OWN_STREAM),
             epochs=self.epochs,
             minibatches=self.minibatches,
+            valid=lambda minibatch: minibatch.valid,
             axis_name=axis_name,
         )
         own_metrics["bonus"] = masked_mean(bonus, valid, axis_name)
@@ -176,13 +177,10 @@ class Curious(AgentWrapper):
         moments = own["errors"].update(errors, batch.valid, axis_name)
         return self.bonus_weight * errors / moments.std, moments
 
-    def loss(
-        self, spec: Spec, axis_name: str | None, params: PyTree, batch: Transitions
-    ) -> tuple[Array, Metrics]:
+    def loss(self, spec: Spec, params: PyTree, batch: Transitions) -> tuple[Array, Metrics]:
         """L = (1 - beta) * L_I + beta * L_F."""
         log_probs, predicted, next_features = self.predict(spec, params, batch)
         inverse = losses.inverse_model_loss(log_probs, mask=batch.valid)
         forward = losses.forward_model_loss(predicted, next_features, mask=batch.valid)
         loss = (1 - self.forward_weight) * inverse + self.forward_weight * forward
-        share = device_share(batch.valid, axis_name)
-        return share * loss, {"inverse_loss": share * inverse, "forward_loss": share * forward}
+        return loss, {"inverse_loss": inverse, "forward_loss": forward}

@@ -3,7 +3,6 @@
 In shapes, c is the horizon, r the dilation and d the size of a goal.
 """
 
-import dataclasses
 import functools
 from typing import Any, Literal, NamedTuple
 
@@ -97,7 +96,6 @@ class Feudal(ScalingLearner):
     goal_size: int = static(32, "d: the width of the manager's states, LSTM and goals.", low=1)
     memory_size: int = static(32, "The width of the worker's LSTM.", low=1)
     embedding_size: int = static(16, "k: the width of the goal embedding.", low=1)
-    _: dataclasses.KW_ONLY
     worker_target: Literal["gae", "n-step"] = static(
         "gae", "What the worker's critic regresses on; n-step leaves GAE to the policy."
     )

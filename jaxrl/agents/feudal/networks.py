@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxrl.distributions import Distribution
+from jaxrl.distributions import Perturbable
 from jaxrl.losses.feudal import unit
 from jaxrl.networks.heads import ValueHead, categorical
 from jaxrl.networks.layers import Dense, orthogonal
@@ -134,7 +134,7 @@ class Worker(nn.Module):
         pooled_goal: Array,
         first: Array,
         action_mask: Array | None,
-    ) -> tuple[Any, Distribution, Array]:
+    ) -> tuple[Any, Perturbable, Array]:
         """The memory after [T, ...] rows, and the policy and value at each."""
         core = Core("lstm", self.size, self.dtype, _FORGET_BIAS, name="core")
         memory, output = core(memory, percept, first)

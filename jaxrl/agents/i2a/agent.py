@@ -27,8 +27,8 @@ from jaxrl.agents.i2a.networks import (
 )
 from jaxrl.distributions import Categorical
 from jaxrl.errors import BadInput
-from jaxrl.learning.fit import Model, device_share, fit
-from jaxrl.learning.learner import Learner, OptimizerName, overrides
+from jaxrl.learning.fit import Model, fit
+from jaxrl.learning.learner import Learner, OptimizerName
 from jaxrl.losses.masking import masked_mean
 from jaxrl.networks.torsos import CONVOLUTIONS
 from jaxrl.settings import inherited, static, traced
@@ -92,7 +92,6 @@ class I2A(Learner):
     model_event_weight: float = inherited(ModelFitting, "event_weight", 0.1)
     model_exploration: float = inherited(ModelFitting, "exploration", 0.1)
 
-    _: dataclasses.KW_ONLY
     scale_rewards: bool = inherited(A2C, "scale_rewards")
     model_history: float | None = inherited(ModelFitting, "history")
     model_pools_events: bool = inherited(ModelFitting, "pools_events")
@@ -230,9 +229,16 @@ class I2A(Learner):
         inner = AgentState(spec, state.shared["agent"])
         inner, metrics = agent.learn(inner, seen, key, progress, axis_name)
 
-        loss = functools.partial(self.distillation_loss, state.spec, axis_name)
+        loss = functools.partial(self.distillation_loss, state.spec)
         policy, optimizer = state.shared["rollout_policy"], self.distillation_optimizer(progress)
-        policy, distilled = fit(loss, policy, optimizer, trajectory, axis_name=axis_name)
+        policy, distilled = fit(
+            loss,
+            policy,
+            optimizer,
+            trajectory,
+            axis_name=axis_name,
+            valid=lambda window: window.valid,
+        )
         metrics |= {f"distillation_{name}": value for name, value in distilled.items()}
 
         if self._fits_late():
@@ -245,15 +251,14 @@ class I2A(Learner):
         return state.replace(shared=shared), metrics
 
     def distillation_loss(
-        self, spec: Spec, axis_name: str | None, params: PyTree, trajectory: Trajectory
+        self, spec: Spec, params: PyTree, trajectory: Trajectory
     ) -> tuple[Array, Metrics]:
         """The rollout policy imitates the agent on real frames."""
         mask, teacher = trajectory.valid, trajectory.extras.logits
         logits = self.imitation(spec, params, trajectory.before.obs).logits
         loss = losses.distillation_loss(logits, teacher, mask=mask)
         kl = loss - masked_mean(losses.categorical_entropy(teacher), mask)
-        share = device_share(mask, axis_name)
-        return share * loss, {"kl": share * kl}
+        return loss, {"kl": kl}
 
     def imitation(self, spec: Spec, params: PyTree, frames: Array) -> Categorical:
         logits: Any = self.rollout_policy(spec).apply({"params": params}, frames)
@@ -309,17 +314,15 @@ class I2A(Learner):
         """A2C with every setting that this agent shares with it."""
         common = {name: value for name, value in vars(self).items() if hasattr(A2C, name)}
         common["scale_observations"] = False  # frames have the palette's colours, from 0 to 1
-        if overrides(self, I2A, "make_optimizer", "update_rule"):
-            return _Delegating(**common, shared_network=True, **others, owner=self)
-        return A2C(**common, shared_network=True, **others)
+        return _InnerA2C(**common, shared_network=True, **others, owner=self)
 
     def _adam(self, rate: float | None) -> dict[str, Any]:
         rate = self.learning_rate if rate is None else rate
         return {"learning_rate": rate, "anneal_learning_rate": self.anneal_learning_rate}
 
 
-class _Delegating(A2C):
-    """A2C with the optimiser of a user's subclass of I2A."""
+class _InnerA2C(A2C):
+    """A2C with the optimiser of the I2A that it is part of."""
 
     owner: Any = None
 

@@ -18,7 +18,6 @@ from jax.typing import DTypeLike
 
 from jaxrl.networks.layers import orthogonal
 from jaxrl.tuning.choice import current
-from jaxrl.tuning.columns import laid_out
 from jaxrl.types import PyTree
 
 Rowwise = Callable[[PyTree, PyTree], PyTree]  # weights, rows [N, ...] -> [N, ...]
@@ -93,7 +92,9 @@ def _product(kernel: Array, x: Array) -> Array:
 
 def _fenced(x: Array) -> Array:
     """A CPU's fast product takes no transposed left operand, so a transposition must be real."""
-    return laid_out(x) if current().sliced_convolutions else x
+    if not current().sliced_convolutions:
+        return x
+    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)  # flat, it has only one layout
 
 
 def _padded(x: Array, pads: list[tuple[int, int]]) -> Array:

@@ -20,7 +20,7 @@ from jaxrl.agents.ic3net.networks import (
     TeamNetwork,
 )
 from jaxrl.errors import BadInput
-from jaxrl.learning.fit import device_share, fit
+from jaxrl.learning.fit import fit
 from jaxrl.learning.learner import Learner, annealed
 from jaxrl.learning.scaling import ScalingLearner, updates_scales
 from jaxrl.losses.masking import masked_mean, standardized
@@ -188,7 +188,12 @@ class IC3Net(ScalingLearner):
         loss = functools.partial(self.loss, state.spec, entropy_weight, axis_name)
         optimizer = self.make_optimizer(progress)
         model, metrics = fit(
-            loss, state.shared["model"], optimizer, self.scaled(trajectory), axis_name=axis_name
+            loss,
+            state.shared["model"],
+            optimizer,
+            self.scaled(trajectory),
+            axis_name=axis_name,
+            valid=lambda window: window.valid,
         )
         figures = _team_figures(state.spec, trajectory, axis_name)
         return state.replace(shared={"model": model}), metrics | figures
@@ -228,8 +233,7 @@ class IC3Net(ScalingLearner):
             advantages = standardized(advantages, mask, axis_name)
 
         # The losses are means over agents' steps; this makes them sums over the agents of a step.
-        agents_per_step = masked_mean(mask.sum(-1), trajectory.valid)
-        scale = agents_per_step * device_share(trajectory.valid, axis_name)
+        scale = masked_mean(mask.sum(-1), trajectory.valid)
         policy_loss = scale * losses.policy_gradient_loss(log_probs, advantages, mask=mask)
         value_loss = scale * 2 * losses.value_loss(values, returns, mask=mask)
         entropy = scale * masked_mean(entropies, mask)

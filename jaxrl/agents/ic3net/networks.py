@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxrl.distributions import Categorical, Distribution
+from jaxrl.distributions import Categorical, Perturbable
 from jaxrl.networks.communication import Communication, Linear, uniform_within
 from jaxrl.networks.heads import PolicyHead, ValueHead
 from jaxrl.networks.layers import affine
@@ -109,7 +109,7 @@ class Rows(NamedTuple):
 class Outputs(NamedTuple):
     """[T, ..., A] each."""
 
-    policy: Distribution
+    policy: Perturbable
     gate: Categorical | None  # 1 is to talk on the next step
     values: Array
 

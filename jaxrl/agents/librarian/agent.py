@@ -7,11 +7,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl import losses
+from jaxrl.agents.actor_critic import PolicyLearner
 from jaxrl.agents.librarian.networks import ActionEmbedding
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import fit
 from jaxrl.learning.learner import Learner
-from jaxrl.learning.policy import PolicyLearner
 from jaxrl.learning.scaling import updates_scales
 from jaxrl.learning.windows import device_shares, window_gae
 from jaxrl.losses.masking import masked_mean

@@ -4,7 +4,6 @@ Hermann et al. 2017 (arXiv:1706.06551), on UNREAL (Jaderberg et al. 2016, arXiv:
 """
 
 import functools
-from dataclasses import KW_ONLY
 from typing import Literal, NamedTuple
 
 import jax
@@ -13,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl import losses, spaces
+from jaxrl.agents.actor_critic import ActorCritic
 from jaxrl.agents.ppo import PPO
 from jaxrl.agents.unreal.language import Reader
 from jaxrl.agents.unreal.networks import UnrealNetwork, Unrolled
@@ -26,7 +26,7 @@ from jaxrl.agents.unreal.senses import (
 )
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import fit
-from jaxrl.learning.learner import Learner, redeclares
+from jaxrl.learning.learner import Learner
 from jaxrl.learning.replay import Replay, earned
 from jaxrl.learning.scaling import ScalingLearner, updates_scales
 from jaxrl.learning.windows import acted_on, device_shares, window_gae, window_vtrace
@@ -34,7 +34,7 @@ from jaxrl.losses.masking import masked_mean
 from jaxrl.networks.heads import policy_noise
 from jaxrl.networks.memory import empty_memory
 from jaxrl.settings import inherited, static, traced
-from jaxrl.types import AgentState, Metrics, PyTree, Scored, Spec, TimeStep, Trajectory
+from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory, WithLogProb
 
 Task = Literal["autoencoder", "language", "reward", "value", "pixels"]
 _REWARD_FRAMES = 3
@@ -54,10 +54,10 @@ class Unreal(ScalingLearner):
     learning_rate: float = inherited(Learner, "learning_rate", 1e-3)
     num_envs: int = inherited(Learner, "num_envs", 32)
     rollout_length: int = inherited(Learner, "rollout_length", 16)
-    gamma: float = inherited(PPO, "gamma", 0.99)
-    gae_lambda: float = inherited(PPO, "gae_lambda", 0.9)
+    gamma: float = inherited(ActorCritic, "gamma", 0.99)
+    gae_lambda: float = inherited(ActorCritic, "gae_lambda", 0.9)
     entropy_weight: float = traced(0.01, "The weight of the entropy bonus.", low=0)
-    value_weight: float = inherited(PPO, "value_weight", 0.25)
+    value_weight: float = inherited(ActorCritic, "value_weight", 0.25)
 
     tasks: tuple[Task, ...] = static(
         ("autoencoder", "language", "reward", "value"),
@@ -80,7 +80,6 @@ class Unreal(ScalingLearner):
     mixing_size: int | None = static(128, "The width of the layer before the core, or none.", low=1)
     core_sizes: tuple[int, ...] = static((64,), "The widths of the stacked core LSTMs.", low=1)
     head_size: int = static(64, "The width of the layer under policy and value.", low=1)
-    _: KW_ONLY
     reader: Reader = static("lstm", "What reads the instruction; one-hot and none are controls.")
     overlap: bool = inherited(PPO, "overlap")
     predict_bonus: bool = static(
@@ -89,7 +88,7 @@ class Unreal(ScalingLearner):
 
     @property
     def acts_with_lag(self) -> bool:
-        return not redeclares(self, PPO, "overlap") and self.overlap
+        return self.overlap
 
     def check(self, spec: Spec, devices: int = 1) -> None:
         if not isinstance(spec.action, spaces.Discrete):
@@ -184,7 +183,7 @@ class Unreal(ScalingLearner):
         unrolled = network(memory, jax.tree.map(lambda x: x[None], row))
         action = unrolled.policy.mode() if greedy else unrolled.policy.perturbed(noise)
         if self.acts_with_lag:
-            memory = Scored(memory, unrolled.policy.log_prob(action)[0])
+            memory = WithLogProb(memory, unrolled.policy.log_prob(action)[0])
         return action[0], unrolled.memory, memory
 
     @updates_scales

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxrl.agents.unreal.language import Language, Reader
 from jaxrl.agents.unreal.senses import VISIONS, controlled_area, mission_of, senses
-from jaxrl.distributions import Distribution
+from jaxrl.distributions import Perturbable
 from jaxrl.networks.heads import PolicyHead, ValueHead
 from jaxrl.networks.layers import Conv, Dense
 from jaxrl.networks.memory import Core
@@ -32,7 +32,7 @@ class Unrolled(NamedTuple):
     memory: Any
     codes: Codes
     core: Array  # [T, ..., features]
-    policy: Distribution
+    policy: Perturbable
     values: Array  # [T, ...]
 
 

@@ -18,7 +18,7 @@ from jaxrl.envs.options import arguments_of, blaming, find_id, parse_options
 from jaxrl.envs.simulators import (
     LATE_MASK,
     Factory,
-    Figures,
+    InfoStats,
     Observations,
     PythonEnv,
     Rules,
@@ -47,7 +47,7 @@ class Solo(Rules):
         obs, *_, info = sample.step(action)
         mask = self._mask(sample, obs, info) if mask is None else mask
         self.actions, self.masked = Actions.of(sample.action_space, mask), mask is not None
-        self.figures = Figures([first, info])
+        self.figures = InfoStats([first, info])
 
     def reset(self, env: gymnasium.Env, seed: int | None) -> Outcome:
         obs, info = env.reset(seed=seed)

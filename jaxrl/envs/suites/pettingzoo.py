@@ -19,7 +19,7 @@ from jaxrl.envs.roster import Roster
 from jaxrl.envs.simulators import (
     LATE_MASK,
     Factory,
-    Figures,
+    InfoStats,
     Observations,
     PythonEnv,
     Rules,
@@ -48,7 +48,7 @@ class Parallel(Rules):
             if isinstance(state := sample.state(), np.ndarray):
                 self.state = Box(state.shape, np.uint8 if state.dtype == np.uint8 else np.float32)
         infos = sample.step({x: some_action(actions[x], masks[x]) for x in sample.agents})[-1]
-        self.figures = Figures([*self._own(first), *self._own(infos)])
+        self.figures = InfoStats([*self._own(first), *self._own(infos)])
 
     def reset(self, env: Any, seed: int | None) -> Outcome:
         obs, infos = env.reset(seed=seed)

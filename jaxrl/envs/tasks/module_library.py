@@ -17,10 +17,9 @@ from jax.typing import ArrayLike
 
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import Model, fit
-from jaxrl.learning.shuffle import permutations
 from jaxrl.settings import inherited, opaque, static, traced
 from jaxrl.spaces import Box, Discrete
-from jaxrl.tuning.weights import Elementwise
+from jaxrl.tuning.fitting import permutations
 from jaxrl.types import Env, Metrics, Persistent, PyTree, Spec, TimeStep
 
 __all__ = ["Examples", "FrozenLibrary", "TrainableLibrary"]
@@ -216,7 +215,7 @@ class TrainableLibrary(ModuleLibrary):
 
     def _optimizer(self) -> optax.GradientTransformation:
         clip = optax.clip_by_global_norm(self.max_grad_norm)
-        return Elementwise(*optax.chain(clip, optax.sgd(self.learning_rate, self.momentum)))
+        return optax.flatten(optax.chain(clip, optax.sgd(self.learning_rate, self.momentum)))
 
     def _in_use(self, model: Model, composition: Array) -> Model:
         """Flags the weights that train, lest the others drift on their old momentum."""

@@ -12,9 +12,9 @@ from jaxrl.envs.suites.envpool import EnvpoolEnv
 from jaxrl.envs.suites.gymnax import GymnaxEnv, parameter_values
 from jaxrl.envs.wrappers import EnvWrapper
 from jaxrl.envs.wrapping import Wrapping
+from jaxrl.errors import warn
 from jaxrl.importing import import_named
 from jaxrl.runs.config.naming import made_of
-from jaxrl.runs.output.display import warn
 from jaxrl.settings import settings_of
 from jaxrl.types import Env
 

@@ -14,11 +14,10 @@ from jaxrl.agents import AGENTS, WRAPPERS
 from jaxrl.envs.registry import aliases, make_env
 from jaxrl.envs.wrapping import Wrapping
 from jaxrl.errors import BadInput
-from jaxrl.runs.config import naming
+from jaxrl.runs.config import FORMAT, format_2, format_2_envs, naming
 from jaxrl.runs.config.env_defaults import env_defaults, former_defaults
 from jaxrl.runs.config.naming import AgentSource, is_own_agent
 from jaxrl.runs.config.run_settings import RunSettings, flat_names
-from jaxrl.runs.store import FORMAT, format_2, format_2_envs
 from jaxrl.settings import Setting, parse_values, settings_of
 from jaxrl.types import Agent, Env
 

@@ -1,30 +1,20 @@
 """Suits a run to this machine: how many devices it takes, and which speed tricks."""
 
-import hashlib
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
-import tomli_w
 
 from jaxrl import spaces
 from jaxrl.agents import AGENTS
 from jaxrl.envs.registry import env_names
-from jaxrl.errors import BadInput
-from jaxrl.runs.config.layers import Config, Run, read_config
-from jaxrl.runs.output.display import warn
-from jaxrl.runs.store.folder import write_whole
-from jaxrl.settings import parse_values, settings_of
+from jaxrl.errors import BadInput, warn
+from jaxrl.runs.config.layers import Config, Run
 from jaxrl.training.checks import check
-from jaxrl.training.collectors import collector_for
 from jaxrl.training.stacking import select, stack
 from jaxrl.training.trainer import count_of, step_size
 from jaxrl.tuning.choice import PLAIN, Tuning, current, variants
-from jaxrl.tuning.devices import free_devices, worth_splitting
-
-TUNED = ("tuning", "devices")  # what `jaxrl bench --tune` decides
+from jaxrl.tuning.devices import choose_devices, free_devices, worth_splitting
 
 
 def devices_for(config: Config, runs: list[Run], steps: float | None = None) -> int:
@@ -36,10 +26,9 @@ def devices_for(config: Config, runs: list[Run], steps: float | None = None) -> 
     settings, run = config.run, runs[0]
     if settings.devices is not None and not settings.auto_devices:
         return settings.devices
-    collector = collector_for(run.env)
-    most = collector.free_devices(settings.devices)
+    most = free_devices(settings.devices, run.env.on_host)
     if most is None:
-        return collector.choose_devices(None, len(runs))[0]
+        return choose_devices(None, len(runs), run.env.on_host)[0]
     if most > len(runs) and may_split(config, run):
         # One run's recorded number is a choice. For a sweep it is the most that a group took.
         is_chosen = settings.devices is not None and len(runs) == config.run_count
@@ -103,53 +92,6 @@ def tuning_for(config: Config, platform: str | None = None) -> Tuning:
     if jax.process_count() > 1 and tuning.options not in ((), known["default"].options):
         raise BadInput(f"Several processes cannot take the options of {name}. Use XLA_FLAGS.")
     return tuning
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
-
-
-def store_winner(config: Config, winner: Mapping[str, Any]) -> Path:
-    path = _winner_path(config)
-    write_whole(path, tomli_w.dumps(winner))
-    return path
-
-
-def with_winner(config: Config) -> Config:
-    """Applies what `jaxrl bench --tune` stored for this program, to the settings left open."""
-    # Each host of a cluster has its own cache, and all must compile the same program.
-    is_open = config.run.tuning is None and current() != PLAIN and jax.process_count() == 1
-    if not is_open or not (path := _winner_path(config)).exists():
-        return config
-    known = settings_of(type(config.run))
-    stored = read_config(path)
-    try:
-        winner = parse_values({name: known[name] for name in TUNED}, stored)
-    except BadInput as error:
-        raise BadInput(f"{path} is damaged. {error} Remove it, or tune again.") from None
-    winner = {name: value for name, value in winner.items() if name not in config.given}
-    shown = ", ".join(f"{name} {value}" for name, value in winner.items())
-    warn(f"Using what `jaxrl bench --tune` found: {shown}. `--tuning default` leaves it out.")
-    return config.with_values(winner | ({"auto_devices": True} if "devices" in winner else {}))
-
-
-def _winner_path(config: Config) -> Path:
-    """One file for each machine and compiled program, so float settings and steps do not count."""
-    shaping = {
-        name: value
-        for name, value in config.program_settings().items()
-        if name not in TUNED and not isinstance(value, float)
-    }
-    machine = jax.__version__, jax.devices()[0].device_kind, jax.device_count()
-    program = (
-        config.agent,
-        config.env,
-        sorted(config.env_options.items()),
-        shaping,
-        config.run_count,
-    )
-    name = hashlib.sha256(repr((machine, program)).encode()).hexdigest()[:16]
-    return cache_folder() / "tuned" / f"{name}.toml"
 
 
 def _worth_splitting(run: Run, steps: float) -> int:

@@ -11,11 +11,11 @@ from jaxrl.runs.config.layers import Config, Run
 from jaxrl.runs.config.machine import devices_for
 from jaxrl.runs.config.seeding import seeded
 from jaxrl.training.checks import check
-from jaxrl.training.collectors import collector_for
 from jaxrl.training.evaluation import check_playable
 from jaxrl.training.overlapped import program_for
 from jaxrl.training.program import Program
 from jaxrl.training.trainer import iterations_for
+from jaxrl.tuning.devices import choose_devices
 from jaxrl.tuning.memory import device_memory, separate_memories
 from jaxrl.types import AgentState, Env, Stage
 
@@ -76,14 +76,11 @@ def make_groups(config: Config, runs: list[Run]) -> list[Placement]:
         alike.setdefault(jax.tree.structure((run.agent, run.env)), []).append(run)
     groups = []
     for similar in alike.values():
-        size = min(settings.wave_size or len(similar), collector_for(similar[0].env).max_runs)
+        size = 1 if similar[0].env.on_host else settings.wave_size or len(similar)
         largest = place(config, similar[:size], evaluated=False)
         programs = stage_programs(largest.runs, settings.steps, largest.devices)
         needed = max(program.footprint() for _, program in programs)
-        first = programs[0][1]
-        # Split over devices, a run takes its footprint on each of them.
-        needed *= first.sharding.parts_of_a_run
-        memories = separate_memories(first.devices)
+        memories = separate_memories(programs[0][1].devices)
         size = min(size, max(1, device_memory() * memories // (2 * needed + 1)))
         groups += [similar[start : start + size] for start in range(0, len(similar), size)]
     return [place(config, group) for group in groups]
@@ -99,7 +96,7 @@ def place(
         steps: The length to plan for, in place of the config's.
     """
     settings, env, wanted = config.run, runs[0].env, devices_for(config, runs, steps)
-    devices, splits_envs = collector_for(env).choose_devices(wanted, len(runs))
+    devices, splits_envs = choose_devices(wanted, len(runs), env.on_host)
     for stage in runs[0].agent.stages(settings.steps):
         check(stage.agent, env, devices if splits_envs else 1)
         iterations_for(stage.agent, env, stage.steps)

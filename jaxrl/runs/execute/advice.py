@@ -1,6 +1,6 @@
 """Warnings about a run that goes on without an error, but not as its user expects."""
 
-from jaxrl.learning.learner import Learner, overrides
+from jaxrl.learning.learner import Learner
 from jaxrl.runs.config.layers import Config
 
 _OF_THE_RULE = ("optimizer", "beta1", "beta2", "epsilon", "weight_decay")
@@ -16,7 +16,11 @@ def on_replaced_settings(config: Config) -> str | None:
     changed = {x for x in config.given if config.values.get(x) != getattr(kind, x, None)}
     for method, names in _READ_BY.items():
         found = [name for name in names if name in changed or name in config.sweep]
-        if found and isinstance(agent, Learner) and overrides(agent, Learner, method):
+        if (
+            found
+            and isinstance(agent, Learner)
+            and getattr(kind, method) is not getattr(Learner, method)
+        ):
             return (
                 f"{kind.__name__} overrides {method}, so {', '.join(found)} will have no effect "
                 "unless that method reads the setting or calls super()."

@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxrl.errors import BadInput
-from jaxrl.runs.execute.stopping import largest
+from jaxrl.runs.execute.stopping import max_over_processes
 
 
 def check_same(values: Mapping[str, Any], fix: str) -> None:
@@ -20,7 +20,7 @@ def check_same(values: Mapping[str, Any], fix: str) -> None:
     if jax.process_count() == 1:
         return
     text = json.dumps({name: repr(value) for name, value in values.items()}).encode()
-    padded = np.frombuffer(text.ljust(largest(len(text))[0]), np.uint8)
+    padded = np.frombuffer(text.ljust(max_over_processes(len(text))[0]), np.uint8)
     first, *others = (json.loads(x.tobytes()) for x in multihost_utils.process_allgather(padded))
     for number, other in enumerate(others, 1):
         for name in first | other:

@@ -20,15 +20,14 @@ from jaxrl.runs.config.layers import Config, Run
 from jaxrl.runs.config.plan import Placement, list_runs, place
 from jaxrl.training.checks import check_fits
 from jaxrl.training.chunk import Totals
-from jaxrl.training.collectors import collector_for
 from jaxrl.training.overlapped import program_for
 from jaxrl.training.program import Program
 from jaxrl.training.trainer import iterations_for, overlaps
 from jaxrl.tuning.compiler import compiler_options
 from jaxrl.tuning.kernels import count_kernels
-from jaxrl.tuning.launches import count_launches, program_bytes
-from jaxrl.tuning.memory import separate_memories
-from jaxrl.types import AgentState, Metrics, PyTree, Scored, Spec, TimeStep
+from jaxrl.tuning.launches import count_launches
+from jaxrl.tuning.memory import program_bytes, separate_memories
+from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, WithLogProb
 
 _TRIAL_SECONDS = 1.0
 
@@ -53,7 +52,7 @@ class Stepping(Acting):
     def act(
         self, state: AgentState, memory: PyTree, timestep: TimeStep, noise: PyTree, greedy: bool
     ) -> tuple[Array, PyTree, PyTree]:
-        return noise, memory, Scored((), jnp.float32(0))
+        return noise, memory, WithLogProb((), jnp.float32(0))
 
 
 class Stopwatch:
@@ -99,12 +98,10 @@ class Stopwatch:
 def plan_trials(config: Config) -> Placement:
     """The runs to time, which must fit in one program. A host environment's seeds run in turn."""
     runs = list_runs(config)
-    runs = runs[: collector_for(runs[0].env).max_runs]
+    runs = runs[:1] if runs[0].env.on_host else runs
     placement = place(config, runs, steps=math.inf)
     program = _program(*placement)
-    check_fits(
-        _estimate(program) * program.devices // separate_memories(program.devices), *runs[0][3:]
-    )
+    check_fits(program.footprint() * len(runs) // separate_memories(program.devices), *runs[0][3:])
     return placement
 
 
@@ -167,10 +164,6 @@ def _program(runs: list[Run], devices: int | None, wrapper: Any = lambda x: x) -
     return program_for(agents, envs, [run.seed for run in runs], devices)
 
 
-def _estimate(program: Program) -> int:
-    return program.footprint() * program.sharding.runs_on_a_device
-
-
 def _shape(runs: list[Run], program: Program) -> dict[str, Any]:
     length, count = runs[0].agent.batch_shape(runs[0].env.spec)
     return {
@@ -178,7 +171,6 @@ def _shape(runs: list[Run], program: Program) -> dict[str, Any]:
         "rollout_length": length,
         "seeds": len(runs),
         "devices": program.devices,
-        "estimated_bytes": _estimate(program),
     }
 
 

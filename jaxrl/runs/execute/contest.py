@@ -12,9 +12,9 @@ from jaxrl.runs.config.layers import Config, Run
 from jaxrl.runs.config.machine import devices_for
 from jaxrl.runs.config.plan import Placement
 from jaxrl.runs.execute.benchmark import Stopwatch
-from jaxrl.training.collectors import collector_for
 from jaxrl.training.trainer import iterations_for
 from jaxrl.tuning.choice import PLAIN, using, variants
+from jaxrl.tuning.devices import free_devices
 
 # How far a candidate's change of the weights may be from the plain form's, over its length.
 TOLERANCE = {"float32": 0.05, "bfloat16": 0.25}
@@ -69,7 +69,7 @@ def hold_contest(
 def _candidates(config: Config, placement: Placement) -> list[dict[str, Any]]:
     """Each tuning on each number of devices worth trying."""
     runs, counts = placement.runs, [placement.devices]
-    if config.run.devices is None and collector_for(runs[0].env).free_devices(None):
+    if config.run.devices is None and free_devices(None, runs[0].env.on_host):
         limits = (config.updated(devices=n, auto_devices=True) for n in (1, jax.device_count()))
         counts += [devices_for(limit, runs) for limit in limits]
     names = [name for name in variants() if name != "plain"]

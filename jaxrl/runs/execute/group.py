@@ -10,14 +10,14 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxrl.errors import BadInput
+from jaxrl.errors import BadInput, warn
 from jaxrl.runs.config.plan import Placement, stage_programs
 from jaxrl.runs.config.seeding import seeded
 from jaxrl.runs.execute.beginning import beginning, clear_after
-from jaxrl.runs.execute.resident import Resident
+from jaxrl.runs.execute.device_states import DeviceStates
 from jaxrl.runs.execute.session import Session
-from jaxrl.runs.execute.stopping import abandonable, largest
-from jaxrl.runs.output.display import evaluating, warn, warn_if_cut
+from jaxrl.runs.execute.stopping import abandonable, max_over_processes
+from jaxrl.runs.output.display import evaluating, warn_if_cut
 from jaxrl.runs.store.checkpoints import Checkpoints
 from jaxrl.runs.store.folder import write_whole
 from jaxrl.runs.store.metrics import PLACE
@@ -73,7 +73,7 @@ class Group:
     def final_scores(self) -> dict[str, dict[str, np.ndarray]]:
         """The closing evaluations, or none if a signal ends them: all else is saved by now."""
         with abandonable():
-            if self.stages[-1][1].collector.evaluates_slowly:
+            if self.stages[-1][1].on_host:
                 self.session.display.say(f"Evaluating on {self.episodes} episodes")
             return {"eval": self.evaluate(False), "eval_greedy": self.evaluate(True)}
         return {}
@@ -119,7 +119,7 @@ class Group:
                 f"steps is the run's total, and it has done more than {self.settings.steps} "
                 "already. Give a larger number."
             )
-        largest(0)  # every process has read before the first one tidies up
+        max_over_processes(0)  # every process has read before the first one tidies up
         if self.session.logs is not None:
             clear_after(self.session, self.runs, progress, self.checkpoints)
             if drops and self.has_work:
@@ -142,27 +142,27 @@ class Group:
         steps = settings.log_every, settings.checkpoint_every
         log, checkpoint = (n and -(-n // batch) for n in steps)
         self.session.display.begin(self.title + (f" {stage.name}" if len(self.stages) > 1 else ""))
-        names, resident = program.metric_names(progress.latest), Resident(program, progress)
+        names, states = program.metric_names(progress.latest), DeviceStates(program, progress)
         valid_steps = 0 if settings.count_idle_steps else stage.steps
         program.budget = Budget.of(progress.stage_start, valid_steps)
         if (every := settings.eval_every) and not progress.update:
-            self._log(resident, names, active, active, math.nan)  # while the chunk compiles
-        program.compile(resident.placed, progress.device_totals(names))
+            self._log(states, names, active, active, math.nan)  # while the chunk compiles
+        program.compile(states.placed, progress.device_totals(names))
         progress.compile_seconds += program.compile_seconds
-        pace, seconds, logged_steps, stop = 1, 0.0, resident.env_steps.sum(), 0
+        pace, seconds, logged_steps, stop = 1, 0.0, states.env_steps.sum(), 0
 
         while active.any():
             save_due = not checkpoint and time.monotonic() > self.save_due
-            stop, slowest, saves = largest(self.session.stop.is_set(), -pace, save_due)
+            stop, slowest, saves = max_over_processes(self.session.stop.is_set(), -pace, save_due)
             if stop:
                 break
-            start, before = progress.iteration, resident.env_steps
+            start, before = progress.iteration, states.env_steps
             marks = [(start // n + 1) * n for n in (log, checkpoint) if n]
             marks += [start - ((before[active] % every).max() - every) // batch] if every else []
             end = int(min(start + left[active].min(), start - slowest, *marks))
             began = time.perf_counter()
-            self._run_chunk(resident, names, active, (start, end, start + int(left[active].max())))
-            elapsed, now = time.perf_counter() - began, resident.env_steps
+            self._run_chunk(states, names, active, (start, end, start + int(left[active].max())))
+            elapsed, now = time.perf_counter() - began, states.env_steps
             progress.train_seconds, seconds = progress.train_seconds + elapsed, seconds + elapsed
             pace = max(1, int(CHUNK_SECONDS * (end - start) / elapsed))
 
@@ -172,39 +172,39 @@ class Group:
             evaluated = ended | trained & (now // every > before // every) if every else ended
             if (logged := trained if _reached(end, log) else evaluated).any():
                 speed = float(now.sum() - logged_steps) / seconds
-                self._log(resident, names, logged, evaluated, speed)
+                self._log(states, names, logged, evaluated, speed)
                 seconds, logged_steps = 0.0, now.sum()
             if saves or _reached(end, checkpoint):
-                self._save(resident)
+                self._save(states)
             done = self._done(progress, now).min(where=active, initial=stage.steps) / stage.steps
             wait = left.max(where=active, initial=0) * elapsed / (end - start)
             self.session.display.advance(
                 done, self.mean_return, (now - before).sum() / elapsed, wait
             )
-        self._save(resident)
+        self._save(states)
         return not stop
 
     def _run_chunk(
-        self, resident: Resident, names: list[str], active: np.ndarray, span: Span
+        self, states: DeviceStates, names: list[str], active: np.ndarray, span: Span
     ) -> None:
         progress = self.progress
-        on_fault = functools.partial(self._report_fault, resident, span[2])
+        on_fault = functools.partial(self._report_fault, states, span[2])
         try:
-            totals = resident.run(active, progress.device_totals(names), span, on_fault)
+            totals = states.run(active, progress.device_totals(names), span, on_fault)
         except Exception:  # such as a simulator's; other processes would not join in a save
-            if jax.process_count() == 1 and resident.is_between_chunks:
-                self._save(resident)
+            if jax.process_count() == 1 and states.is_between_chunks:
+                self._save(states)
             raise
         progress.keep_totals(names, totals, active & progress.healthy)
         progress.update += span[1] - span[0]
         progress.iteration = span[1]
 
     def _report_fault(
-        self, resident: Resident, total: int, run: int, fault: int, iteration: int
+        self, states: DeviceStates, total: int, run: int, fault: int, iteration: int
     ) -> None:
-        quantity, update = FAULTS[fault], int(resident.updates[run]) + 1
+        quantity, update = FAULTS[fault], int(states.updates[run]) + 1
         self.progress.faults[run] = {"quantity": quantity, "update": update}
-        good = select(resident.playable(), run)  # all processes take part in fetching it
+        good = select(states.playable(), run)  # all processes take part in fetching it
         if self.session.logs is None:
             return
         number, seed = self.runs[run].number, self.runs[run].seed
@@ -213,15 +213,15 @@ class Group:
             f"Run {number} (seed {seed}) diverged: non-finite {quantity} at update {update}. "
             f"Its checkpoint keeps the last good state, and the batch is in {path}."
         )
-        budget = select(resident.program.budget, run)
+        budget = select(states.program.budget, run)
         done = budget.progress(good.env_steps, np.float32(iteration) / np.float32(total))
-        batch = by_path(resident.program.window(run, good, float(done)))
+        batch = by_path(states.program.window(run, good, float(done)))
         np.savez_compressed(data, **{".".join(name): x for name, x in batch.items()})
         write_whole(path, data.getvalue())
 
     def _log(
         self,
-        resident: Resident,
+        states: DeviceStates,
         names: list[str],
         logged: np.ndarray,
         evaluated: np.ndarray,
@@ -239,15 +239,15 @@ class Group:
         if len(known := scores[np.isfinite(scores)]):
             self.mean_return = known.mean()
         if self.settings.eval_every:
-            state = resident.playable() if evaluated.any() else None
+            state = states.playable() if evaluated.any() else None
             figures = self.evaluate(False, state, evaluated) if state and logs else {}
             means |= {f"eval_{name}": values for name, values in figures.items()}
             scores = figures.get("return", np.full(len(self.runs), np.nan))
         better = progress.enter_scores(scores) & (logs is not None)
-        resident.keep_as_best(np.array(largest(*better), bool))
+        states.keep_as_best(np.array(max_over_processes(*better), bool))
         if logs is None:
             return
-        counts = {"env_steps": resident.env_steps, "update": resident.updates}
+        counts = {"env_steps": states.env_steps, "update": states.updates}
         rows = [
             {"run": self.runs[index].number, **_plain(select(counts, index))}
             | {"stage": progress.stage, **_plain(select(means, index))}
@@ -255,11 +255,11 @@ class Group:
         ]
         self.session.log(rows, steps_per_second)
 
-    def _save(self, resident: Resident) -> None:
+    def _save(self, states: DeviceStates) -> None:
         if self.progress.update == self.saved_update:
             return
         began = time.monotonic()
-        resident.copy_to_host()
+        states.copy_to_host()
         if self.session.logs is not None:
             self.session.logs.sync()
             programs, numbers = [each for _, each in self.stages], [run.number for run in self.runs]

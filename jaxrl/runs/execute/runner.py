@@ -10,14 +10,13 @@ import jax
 
 from jaxrl import __version__
 from jaxrl.envs.registry import names_code
-from jaxrl.errors import BadInput
+from jaxrl.errors import BadInput, warn
 from jaxrl.runs.config.layers import Config, Run, read_config, resolve
 from jaxrl.runs.config.machine import (
     tuning_for,
     warn_of_missing_devices,
     with_choices_recorded,
     with_devices_resumed,
-    with_winner,
 )
 from jaxrl.runs.config.naming import AgentSource
 from jaxrl.runs.config.plan import Placement, list_runs, make_groups, place
@@ -28,8 +27,8 @@ from jaxrl.runs.execute.agreement import check_same
 from jaxrl.runs.execute.beginning import check_sources
 from jaxrl.runs.execute.group import Group
 from jaxrl.runs.execute.session import Callback, Session
-from jaxrl.runs.execute.stopping import Stop, largest, stop_requests
-from jaxrl.runs.output.display import Display, warn
+from jaxrl.runs.execute.stopping import Stop, max_over_processes, stop_requests
+from jaxrl.runs.output.display import Display
 from jaxrl.runs.output.plotting import draw_own_curve
 from jaxrl.runs.output.tracking import Tracking, check_tracker
 from jaxrl.runs.store.edits import check_not_deleted, flat_settings
@@ -38,6 +37,7 @@ from jaxrl.runs.store.folder import Folder, write_whole
 from jaxrl.runs.store.logs import Logs
 from jaxrl.runs.store.network_settings import with_network_settings
 from jaxrl.runs.store.summary import Summary
+from jaxrl.runs.store.tuned import with_winner
 from jaxrl.tuning.choice import using
 
 _LOG_ROWS = 100
@@ -192,7 +192,7 @@ def _execute(
                 folder.write_plan(text, numbers, session.warn)
             goes_on = _train(session, group, summary)
             del group  # its replays must go before the next group's are made
-            if not goes_on or largest(session.raised is not None)[0]:
+            if not goes_on or max_over_processes(session.raised is not None)[0]:
                 break
         if writes and (goes_on or isinstance(session.raised, Stop)):
             draw_own_curve(folder)

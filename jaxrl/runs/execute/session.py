@@ -6,9 +6,10 @@ import functools
 import threading
 from collections.abc import Callable
 
+from jaxrl.errors import warn
 from jaxrl.runs.config.layers import Config
 from jaxrl.runs.execute.stopping import Stop
-from jaxrl.runs.output.display import Display, warn
+from jaxrl.runs.output.display import Display
 from jaxrl.runs.output.tracking import Tracking
 from jaxrl.runs.store.fine_tuning import Source
 from jaxrl.runs.store.folder import Folder

@@ -96,7 +96,7 @@ def _watch(signals: socket.socket, over: threading.Event) -> None:
                     os._exit(128 + signal.SIGINT)
 
 
-def largest(*values: int) -> list[int]:
+def max_over_processes(*values: int) -> list[int]:
     """Each value's maximum over the processes, so that they all decide alike."""
     if jax.process_count() == 1:
         return list(values)

@@ -14,16 +14,13 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from jaxrl.errors import warn
 from jaxrl.training.evaluation import onlooker
 
 _FIELDS = ("description", "fields[status]")
 _LINES = 10  # for each stage, when piped
 _LONGEST_SILENCE = 60  # seconds
 EVALUATION_SILENCE = 10.0
-
-
-def warn(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 def warn_if_cut(lengths: np.ndarray, limit: int) -> None:

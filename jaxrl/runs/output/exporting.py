@@ -13,10 +13,10 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxrl import spaces
+from jaxrl.agents.actor_critic import privileged_entries
 from jaxrl.envs.foreign import from_zero
 from jaxrl.envs.wrappers import ActionRepeat, FrameStack
 from jaxrl.errors import BadInput
-from jaxrl.learning.policy import privileged_entries
 from jaxrl.networks.towers import without
 from jaxrl.runs.output.instructions import instructions, instructions_path, layers
 from jaxrl.runs.store.folder import write_whole

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrl.errors import BadInput
-from jaxrl.runs.output.display import warn
+from jaxrl.errors import BadInput, warn
 from jaxrl.runs.store.folder import write_whole
 
 _FONT = "DejaVu Sans"  # comes with matplotlib

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl.errors import BadInput
+from jaxrl.errors import BadInput, warn
 from jaxrl.runs.output import figures
 from jaxrl.runs.output.curves import Curve, find_column, gap_edges, quartiles, seed_curves
-from jaxrl.runs.output.display import warn
 from jaxrl.runs.output.figures import literal
 from jaxrl.runs.output.methods import (
     Folders,

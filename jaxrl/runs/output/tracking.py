@@ -17,9 +17,8 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from jaxrl.errors import BadInput, unknown
+from jaxrl.errors import BadInput, unknown, warn
 from jaxrl.runs.config.layers import Config, Run
-from jaxrl.runs.output.display import warn
 from jaxrl.runs.store.folder import Folder, write_json
 
 MAX_TRACKED_RUNS = 64

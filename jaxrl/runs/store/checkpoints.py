@@ -16,7 +16,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from jaxrl.errors import BadInput
-from jaxrl.runs.store import FORMAT, format_1
+from jaxrl.runs.config import FORMAT
+from jaxrl.runs.store import format_1
 from jaxrl.runs.store.schema import ESSENTIAL, PARTS, Parts, Roles
 
 KEPT = 2  # the newest, and one to fall back on

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxrl.errors import BadInput
+from jaxrl.runs.config import format_2
 from jaxrl.runs.config.layers import Config, migrated
 from jaxrl.runs.config.naming import own_text_defaults
-from jaxrl.runs.store import format_2
 from jaxrl.runs.store.checkpoints import CONFIG, Checkpoints, Saved
 from jaxrl.runs.store.folder import Folder
 from jaxrl.runs.store.metrics import read_metrics

@@ -14,7 +14,7 @@ from jaxrl.runs.store.folder import Folder
 from jaxrl.runs.store.names import layer_of, layers
 from jaxrl.runs.store.results import planned_runs
 from jaxrl.runs.store.schema import PERSISTENT, POLICY, Roles, by_path, lay_out
-from jaxrl.training.loop import caught_up
+from jaxrl.training.loop import without_lag
 from jaxrl.training.program import Program
 from jaxrl.types import TrainState
 
@@ -99,7 +99,7 @@ class Transfer:
             if layer_of(name) in self.taken:
                 stacked = np.stack([policy[name] for policy in self.policies])
                 leaves[path] = stacked.astype(leaves[path].dtype)
-        return caught_up(jax.tree.unflatten(jax.tree.structure(state), leaves.values()))
+        return without_lag(jax.tree.unflatten(jax.tree.structure(state), leaves.values()))
 
     def report(self) -> str:
         runs = list(map(str, dict.fromkeys(self.runs)))

@@ -21,8 +21,8 @@ from jaxrl.runs.store.folder import Folder
 from jaxrl.runs.store.progress import Progress
 from jaxrl.runs.store.results import planned_runs
 from jaxrl.settings import settings_of
-from jaxrl.training.collectors import collector_for
 from jaxrl.training.stacking import select
+from jaxrl.training.trainer import with_actors
 from jaxrl.types import Agent, Env, TrainState
 
 
@@ -44,7 +44,7 @@ def load(
     paths = Folder(folder)
     [(found, state)] = trained_runs(paths, paths.read_config(agent, env), run, best, warnings.warn)
     key = jax.random.fold_in(jax.random.key(found.seed), state.updates)
-    return found.agent, collector_for(found.env).resumed(found.agent, state, key)
+    return found.agent, with_actors(found.agent, found.env, state, key)
 
 
 def load_env(folder: str | os.PathLike[str], *, run: int = 0, env: Any = None) -> Env:

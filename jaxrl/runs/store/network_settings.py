@@ -13,7 +13,7 @@ from jaxrl.runs.store.edits import flat_settings
 from jaxrl.runs.store.folder import Folder
 from jaxrl.runs.store.results import planned_runs
 from jaxrl.settings import settings_of
-from jaxrl.training.collectors import collector_for
+from jaxrl.training.abstract import abstract_env
 
 # With another value of one of these, the same weights would fit but compute something else.
 _OF_THE_MODEL = ("model_history", "model_pools_events", "model_counts_sprites")
@@ -60,7 +60,7 @@ def with_network_settings(config: Config) -> Config:
 
 def _changes_function(config: Config, name: str, *values: Any) -> bool:
     """Whether a setting of the user's own agent changes its greedy action, but no shape."""
-    env, key = collector_for(config.make_env({})).likeness(), jax.random.key(0)
+    env, key = abstract_env(config.make_env({})), jax.random.key(0)
     row = jax.eval_shape(env.reset, key, 0.0)[1]
 
     def lowered(value: Any) -> tuple[Any, str]:

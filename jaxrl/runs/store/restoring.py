@@ -23,7 +23,7 @@ from jaxrl.runs.store.schema import (
     by_path,
     lay_out,
 )
-from jaxrl.training.loop import caught_up
+from jaxrl.training.loop import without_lag
 from jaxrl.types import CARRY, Counter, TrainState
 
 _ANEW = {
@@ -88,7 +88,7 @@ def from_parts(
     high, low = (x.astype(np.int32) for x in np.divmod(counts["env_steps"], CARRY))
     place: Any = counts["key"], counts["updates"], Counter(high, low)  # type: ignore[arg-type]
     state = TrainState(state.agent, state.actors, *place, state.acting)  # type: ignore[call-arg]
-    return caught_up(state) if (EXPERIENCE, ACTING) in lost else state
+    return without_lag(state) if (EXPERIENCE, ACTING) in lost else state
 
 
 def _with_replays_resized(

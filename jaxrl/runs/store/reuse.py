@@ -4,11 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.envs.registry import names_code
-from jaxrl.errors import BadInput
+from jaxrl.errors import BadInput, warn
 from jaxrl.learning.wrapper import AgentWrapper
 from jaxrl.runs.config.layers import Config, Run
 from jaxrl.runs.config.naming import is_own_agent
-from jaxrl.runs.output.display import warn
 from jaxrl.runs.store.folder import Folder
 from jaxrl.runs.store.loading import trained_runs
 from jaxrl.training.trainer import handed_over, initial_state

@@ -12,8 +12,8 @@ import jax
 
 from jaxrl import __version__
 from jaxrl.errors import BadInput
+from jaxrl.runs.config import FORMAT
 from jaxrl.runs.config.layers import Config, Run
-from jaxrl.runs.store import FORMAT
 from jaxrl.runs.store.folder import Folder, write_json
 from jaxrl.runs.store.progress import Progress
 from jaxrl.training.evaluation import outcome

@@ -3,8 +3,6 @@
 Their state is arrays like any other, so it is saved whole, and whatever happened can be replayed.
 """
 
-import sys
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,23 +12,22 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl.training import rollout
-from jaxrl.training.collectors.base import Carry, Collector, Function, Update
 from jaxrl.training.keys import Use, pack, per_env, unpack
-from jaxrl.training.persistent import persistent, with_persistent
-from jaxrl.training.rollout import Play
-from jaxrl.tuning import devices, resets, rollouts
-from jaxrl.tuning.compiler import compiler_options
-from jaxrl.tuning.memory import size_in_bytes
-from jaxrl.types import Actors, Agent, AgentState, Env, PyTree, TrainState, Trajectory
+from jaxrl.training.rollout import Play, persistent, with_persistent
+from jaxrl.tuning import resets, scans
+from jaxrl.types import Actors, Agent, AgentState, Env, PyTree, Trajectory
 
 
-class DeviceCollector(Collector):
+class DeviceCollector:
     """Resets each environment on the step after its episode ends."""
 
-    max_runs = sys.maxsize
-    compiles_early = True
-    evaluates_slowly = False
-    waits_for_host = False
+    def __init__(self, env: Env) -> None:
+        self.env = env
+
+    def start(self, agent: Agent, key: Array) -> Actors:
+        """The first episodes of a run."""
+        indices = jnp.arange(agent.batch_shape(self.env.spec)[1])
+        return rollout.start(agent, self.env, self.reset, key, indices)
 
     def collect(
         self,
@@ -41,23 +38,21 @@ class DeviceCollector(Collector):
         progress: ArrayLike,
         device: ArrayLike = 0,
     ) -> tuple[Actors, Trajectory]:
+        """Plays one window in the environments of the given device."""
         length, count = agent.batch_shape(self.env.spec)[0], len(actors.timestep.last)
         indices = device * count + jnp.arange(count)
         draws = rollout.draws(agent, self.env, key, indices, length)
         draws |= {"reset": per_env(key, Use.RESET, indices, length), "time": jnp.arange(length)}
         play, horizon = (actors.env_state, actors.timestep), rollout.padded_to(agent, self.env.spec)
         at_once = resets.group_size(_reset, (self.env, progress), draws["reset"][0])
-        if not at_once and resets.are_early(size_in_bytes(play), length, count):
-            draws["fresh"] = jax.vmap(lambda keys: self.reset(keys, progress))(draws["reset"])
 
         def step(carry: tuple[Play, PyTree], draw: dict[str, Any]) -> tuple[Any, Any]:
             play, memory = carry
             timestep = play[1]
             action, memory, extras = rollout.act(agent, state, memory, timestep, draw["act"], False)
             if at_once and horizon is None and not persistent(play):
-                play = self._step_all(
-                    play, action, draw["step"], progress
-                )  # the ended are replaced
+                # Those that have ended are replaced below.
+                play = self._step_all(play, action, draw["step"], progress)
             else:
                 play = self.step(play, action, draw["step"], progress)
             due = timestep.last
@@ -66,8 +61,7 @@ class DeviceCollector(Collector):
             play = self._restart(play, due, draw, progress, at_once)
             return (play, memory), (timestep, action, extras)
 
-        scan = rollouts.scan_stepwise if at_once else rollouts.scan
-        end, rows = scan(step, (play, actors.memory), draws, length, count)
+        end, rows = scans.rollout(step, (play, actors.memory), draws, length, count, bool(at_once))
         return rollout.window(actors, *end, *rows)
 
     def reset(self, keys: Array, progress: ArrayLike) -> Play:
@@ -92,65 +86,8 @@ class DeviceCollector(Collector):
                 _reset, at_once, (self.env, progress), draw["reset"], due, play
             )
         else:
-            fresh = draw.get("fresh") or self.reset(draw["reset"], progress)
-            renewed = resets.choose(due, fresh, play)
+            renewed = resets.choose(due, self.reset(draw["reset"], progress), play)
         return with_persistent(renewed, persistent(play))
-
-    def likeness(self) -> Env:
-        return self.env
-
-    def initial(self, agent: Agent, key: Array) -> Actors:
-        return self.start(agent, key, jnp.arange(agent.batch_shape(self.env.spec)[1]))
-
-    def saved(self, state: TrainState) -> TrainState:
-        return state
-
-    def open(self, agent: Agent, key: Array, processes: int = 1) -> None:
-        """The state holds everything."""
-
-    def live(self, state: TrainState, leading_axes: int = 0) -> TrainState:
-        return state
-
-    def close(self) -> None:
-        """Nothing was opened."""
-
-    def surfacing(self, program: Function) -> Function:
-        return program
-
-    def repeat(
-        self, update: Update, state: TrainState, totals: Any, span: Array
-    ) -> tuple[TrainState, Any, None]:
-        """It runs past a fault. Replaying costs nothing until one happens."""
-
-        def step(carry: tuple[Array, TrainState, Any]) -> tuple[Array, TrainState, Any]:
-            state, totals, _ = update(*carry)
-            return carry[0] + 1, state, totals
-
-        _, state, totals = self.loop(lambda c: c[0] < span[1], step, (span[0], state, totals))
-        return state, totals, None
-
-    def last_good(
-        self, start: TrainState, stopped: TrainState, replay: Callable[[], TrainState]
-    ) -> TrainState:
-        return replay()
-
-    def last_window(self, kept: PyTree, replay: Callable[[], Trajectory]) -> Trajectory:
-        return replay()
-
-    def jit(self, function: Function, static_argnums: tuple[int, ...]) -> Function:
-        return jax.jit(function, static_argnums=static_argnums)
-
-    def precompiled(self, function: Function, *arguments: Any) -> Function:
-        return jax.jit(function).lower(*arguments).compile(compiler_options())
-
-    def loop(self, goes_on: Function, step: Callable[[Carry], Carry], start: Carry) -> Carry:
-        return jax.lax.while_loop(goes_on, step, start)
-
-    def free_devices(self, limit: int | None) -> int | None:
-        return devices.free_devices(limit)
-
-    def choose_devices(self, wanted: int | None, runs: int) -> tuple[int, bool]:
-        return devices.choose_devices(wanted, runs)
 
 
 def _reset(setting: tuple[Env, ArrayLike], keys: Array) -> Play:

@@ -12,7 +12,7 @@ from jaxrl.training.program import Program, Span
 from jaxrl.types import TrainState
 
 
-class Resident:
+class DeviceStates:
     """The latest and the best state of each run, of which `progress` has only the last copy.
 
     A replay is never held more than twice: before and after a chunk, or here and in `progress`.

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.callbacks import surfaced
+from jaxrl.callbacks import run_raising_host_errors
 from jaxrl.training.loop import Collected, acting_weights
 from jaxrl.types import AgentState, PyTree, TrainState
 
 
-class Ahead:
+class OverlappedCollector:
     """The two halves of an iteration, each compiled by itself.
 
     `collect(state)` gives what `learn(state, collected, *others)` takes, whose first result is the
@@ -63,7 +63,7 @@ class Ahead:
                 yield results
 
     def _collect(self, state: TrainState) -> Collected:
-        return surfaced(self.collecting, _for_acting(state))
+        return run_raising_host_errors(self.collecting, _for_acting(state))
 
 
 def _for_acting(state: TrainState) -> TrainState:
