@@ -41,10 +41,10 @@ def _free_compiled_programs():
 # Markers that go by a test's place, or by a name that it inherits.
 _MARKED = {
     "suites": ("tests/suites/",),
-    "learning": ("::test_it_learns_the_best_action",),
+    "learning": ("::test_it_learns_the_best_action", "::test_it_learns_to_remember"),
     "quick": (
         *("jaxrl/", "tests/losses/", "tests/learning/", "tests/envs/tasks/", "test_distributions"),
-        *("test_settings.py", "test_config.py", "test_schema.py", "test_surface.py"),
+        *("test_settings.py", "test_config.py", "test_schema.py"),
         *("test_wrappers.py", "test_loop.py", "test_export.py", "test_links", "test_originals.py"),
         *("test_ppo.py::TestContract::test_updates", "test_a_run_is_jaxrl_train"),
     ),

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.agents import PQN
 from jaxrl.agents.actor_critic import PolicyLearner
 from jaxrl.learning.fit import weights_of
 from jaxrl.testing import effects, saved
@@ -39,6 +40,7 @@ class Contract:
         tested_elsewhere: Settings that do nothing in this case.
         learner: Plays the probe in place of `agent`, if that is too small or slow to learn.
         learning_steps: The most steps that learning the probe may take.
+        remembers: If the agent has memory, check that it learns to recall an observation.
         ignores_units: Also check that rewards, observations and actions in other units change
             nothing.
     """
@@ -49,15 +51,17 @@ class Contract:
     tested_elsewhere: ClassVar[Collection[str]] = ()
     learner: ClassVar[Agent | None] = None
     learning_steps: ClassVar[int] = 100_000
+    remembers: ClassVar[bool] = True
     ignores_units: ClassVar[bool] = False
 
     def replayed_memory(self, state: AgentState, window: Trajectory) -> PyTree:
         """The memory after unrolling `window.before` from `window.start_memory` as `learn` does."""
-        if not isinstance(self.agent, PolicyLearner):
+        if not isinstance(self.agent, PolicyLearner | PQN):
             _cannot_run("The agent has memory. Override replayed_memory to have it checked.")
         unroll = jax.jit(self.agent.unroll, static_argnums=0)
-        params = state.shared["model"].params
-        return unroll(state.spec, params, window.start_memory, window.before)[0]
+        params, steps = state.shared["model"].params, window.before
+        rows = (steps.obs, steps.first) if isinstance(self.agent, PQN) else (steps,)
+        return unroll(state.spec, params, window.start_memory, *rows)[0]
 
     def scrambled(self, window: Trajectory) -> Trajectory:
         """The window with other actions and extras on its idle rows."""
@@ -90,6 +94,18 @@ class Contract:
             f"{scores[1]:.2f} on two one-step tasks, but needs {PASS_MARK} on both. The best is 1, "
             "and ignoring the observation gives at most 0.5. Check the sign and the gradient of "
             "the loss. If the agent is only slow, raise `learning_steps` or give a `learner`."
+        )
+
+    def test_it_learns_to_remember(self) -> None:
+        agent, env = self.learner or self.agent, self.case().env
+        if not (self.remembers and jax.tree.leaves(self.case().updates[0].window.start_memory)):
+            raise SkipTest("The agent has no memory of observations.")
+        scores = probe_scores(agent, env, self.learning_steps, delayed=True)
+        assert all(score >= PASS_MARK for score in scores), (
+            f"The agent has memory, but scores {scores[0]:.2f} and {scores[1]:.2f} where it must "
+            f"recall the previous observation, and needs {PASS_MARK}. Learning must see each "
+            "environment's rows in order, so shuffle whole environments and never single rows. "
+            "If the memory serves something else, set `remembers = False`."
         )
 
     def test_every_float_setting_changes_the_result(self) -> None:
@@ -130,7 +146,7 @@ class Contract:
                     chex.assert_trees_all_equal(first.agent.shared, other.agent.shared)
             with _explained(
                 f"{devices} devices learn something else than one. Average gradients and "
-                "statistics over axis_name, and weigh a device's mean by `device_share`."
+                "statistics over axis_name, and give `fit` the mask as `valid`."
             ):
                 _assert_same_run(first, case.updates[-1].after, case.updates[0].before)
 

@@ -37,7 +37,7 @@ def checked_settings(
     if isinstance(case.agent, Learner):  # the other optimisers' floats mean nothing to SGD
         floats = {name for name, setting in settings_of(Learner).items() if setting.is_traced}
         left_out |= floats - {"learning_rate", "max_grad_norm"}
-    if not isinstance(case.env.spec.action, Box):
+    if not isinstance(case.env.spec.action, Box) or getattr(case.agent, "policy_head", None):
         left_out |= {"initial_std"} & settings_of(ours).keys()
     if isinstance(case.agent, ScalingLearner):  # they show only with some spaces
         left_out |= {"scale_observations", "scale_images", "observation_clip", "scale_actions"}

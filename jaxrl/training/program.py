@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.callbacks import run_raising_host_errors
+from jaxrl.training.abstract import abstract_env
 from jaxrl.training.chunk import Budget, Totals, metric_names, run_chunk
 from jaxrl.training.ensemble import Ensemble
 from jaxrl.training.keys import pack
 from jaxrl.training.loop import advance, collect
 from jaxrl.training.stacking import over_runs, select
-from jaxrl.training.trainer import stage_key
+from jaxrl.training.trainer import initial_state, stage_key
 from jaxrl.tuning.choice import using
 from jaxrl.tuning.compiler import compiler_options
 from jaxrl.tuning.memory import device_memory, shares_the_hosts_memory, size_in_bytes
@@ -46,18 +47,19 @@ class Program(Ensemble):
         """It may be set between chunks. By default, progress is the share of a span's total."""
         return Budget.of([0] * self.runs)
 
-    def metric_names(self, state: TrainState) -> list[str]:
-        """It traces the update as the chunk will see it, so that the two share one trace."""
-        names, (agent, env) = [], select((self.agents, self.envs), 0)
-        actors = self._actors(state) if self.on_host else None
+    @functools.cached_property
+    def metric_names(self) -> list[str]:
+        """From a trace of the update as the chunk will see it, so that the two share that trace."""
+        names, (agent, env, key) = [], select((self.agents, self.envs, self.keys), 0)
+        env = abstract_env(env)
+        whole = initial_state.eval_shape(agent, env, key)
 
         def on_device(_: Any) -> None:
-            one = self.sharding.blank_share(self.template)
-            one = one.replace(actors=actors) if self.on_host else one
             settings = jax.tree.map(jnp.zeros_like, (agent, env))
+            state, axis_name = self.sharding.blank_share(whole), self.sharding.axis_name
             with using(self.tuning):
-                update = advance.eval_shape(*settings, one, np.float32(0), self.sharding.axis_name)
-            names.extend(metric_names(update[1]))
+                metrics = advance.eval_shape(*settings, state, np.float32(0), axis_name)[1]
+            names.extend(metric_names(metrics))
 
         jax.eval_shape(self.sharding.mapped(on_device), self.sharding.repeated(np.zeros(1)))
         return names
@@ -107,7 +109,7 @@ class Program(Ensemble):
             return
         with self._timed():
             blank = jax.tree.map(lambda x: np.zeros((self.runs, *x.shape), x.dtype), self.template)
-            totals = Totals.empty(self.runs, len(self.metric_names(blank)))
+            totals = Totals.empty(self.runs, len(self.metric_names))
             compiler = ThreadPoolExecutor(1)
             self._compiling = compiler.submit(self._lowered(self.place(blank), totals))
             compiler.shutdown(wait=False)

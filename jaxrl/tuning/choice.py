@@ -14,6 +14,7 @@ class Tuning:
     """The defaults are the plain forms."""
 
     summed_products: bool = False  # narrow and tiny products are multiply-and-sum
+    transposed_gradients: bool = False  # a kernel's gradient comes from a transposed copy
     sliced_convolutions: bool = False
     sliced_envs: int = 0  # they are sliced too in a rollout of up to this many environments
     late_outputs: bool = False  # a step that calls the host stores its row after that call
@@ -22,6 +23,7 @@ class Tuning:
     narrow: int = 0  # a reduction over up to this many entries is written out
     flat_weights: bool = False
     packed_rollouts: bool = False  # a rollout carries one table
+    early_resets: bool = False  # a window's resets are drawn before its scan
     skips: bool = False  # an instruction's padding and repeats are not read
     reset_work: int | None = None  # costly resets are made only when due, about this much at once
     log_depth: bool = False  # of sums over time
@@ -42,6 +44,8 @@ _EVERYWHERE = Tuning(narrow=8, flat_weights=True)
 _ACCELERATOR = _EVERYWHERE.replace(packed_rollouts=True, log_depth=True, reset_work=2**28)
 _BY_PLATFORM = {
     "cpu": _EVERYWHERE.replace(
+        transposed_gradients=True,
+        early_resets=True,
         sliced_convolutions=True,
         rational_tanh=True,
         skips=True,
@@ -74,6 +78,7 @@ _GRAPHS = (
 # What only a timing on the device itself can judge, as changes to its defaults. None of the options
 # for a GPU has run on one, so none is a default.
 _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
+    "cpu": {"paired": {"pairs": True}},
     "gpu": {
         "rolled": {"rollout_unroll": 1, "memory_unroll": 1},
         "unrolled": {"rollout_unroll": 16, "memory_unroll": 16, "fit_unroll": 4},
@@ -88,6 +93,7 @@ TuningName = Literal[
     "whole",
     "rolled",
     "unrolled",
+    "paired",
     "unpaired",
     "graphs",
     "long-graphs",

@@ -42,12 +42,6 @@ def flat_layout(optimizer: Any, weights: Any, steps: int) -> tuple[Callable[[Any
     return join, lambda tree: jax.tree.map(lambda x: unravel(x) if x.ndim else x, tree)
 
 
-def sum_over_devices(tree: Any, axis_name: str) -> Any:
-    """`jax.lax.psum`, in one exchange."""
-    vector, unravel = ravel_pytree(tree)
-    return unravel(jax.lax.psum(vector, axis_name))
-
-
 def permutations(key: Array, count: int, size: int) -> Array:
     """[count, size]: independent permutations of range(size), by integer mixing and with no sort.
 

@@ -39,10 +39,35 @@ def _sums_products(x: Array, kernel: Array) -> bool:
 
 def _product(x: Array, kernel: Array, summed: bool) -> Array:
     if not summed:
-        return x @ kernel
+        return _transposing_product(x, kernel) if current().transposed_gradients else x @ kernel
     if current().rollout_envs is not None and 0 < len(kernel) <= _NARROW:
         return functools.reduce(jnp.add, (a[:, None] * b for a, b in zip(x.T, kernel, strict=True)))
     return (x[:, :, None] * kernel).sum(1)
+
+
+@jax.custom_jvp
+def _transposing_product(x: Array, kernel: Array) -> Array:
+    """x @ kernel, whose gradient copies the narrower operand into its transposition.
+
+    XLA's fast product on a CPU takes no transposed left operand, which a kernel's gradient has.
+    """
+    return x @ kernel
+
+
+@_transposing_product.defjvp
+def _product_tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
+    """dx @ kernel + x @ dkernel, arranged for what JAX derives from it in reverse mode."""
+    (x, kernel), (dx, dkernel) = primals, tangents
+    if kernel.shape[0] <= kernel.shape[1]:
+        from_kernel = jnp.einsum("ir,io->ro", materialized(x.T), dkernel)
+    else:
+        from_kernel = materialized(jnp.einsum("oi,ri->or", materialized(dkernel.T), x)).T
+    return _transposing_product(x, kernel), dx @ kernel + from_kernel
+
+
+def materialized(x: Array) -> Array:
+    """Flat, an array has only one layout, so XLA cannot fold a transposition across this."""
+    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 
 def convolve(x: Array, kernel: Array, stride: int) -> Array:
@@ -95,7 +120,7 @@ def _rational(x: Array) -> Array:
 
 
 @_rational.defjvp
-def _tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+def _tanh_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     y = _rational(*primals)
     return y, tangents[0] * (1 - y * y)
 

@@ -17,9 +17,18 @@ from jaxrl.tuning.choice import current
 
 Reset = Callable[[Any, Array], Any]  # (what all environments share, [B] keys) -> [B] states
 
+_BYTES, _WINDOW_BYTES = 256, 16 * 2**20
 _COSTLY = 20_000  # numbers computed for one reset
 _OPERATION = 16  # what an operation costs beside its numbers
 _TRIPS = 4  # assumed of a `while_loop`
+
+
+def are_early(state_bytes: int, length: int, envs: int) -> bool:
+    """Whether to draw a whole window's resets in one batch before the scan.
+
+    They must be small, each or together.
+    """
+    return current().early_resets and state_bytes <= max(_BYTES * envs, _WINDOW_BYTES // length)
 
 
 def group_size(reset: Reset, shared: Any, keys: Array) -> int | None:

@@ -1,5 +1,9 @@
 """One overridden method changes the loss, the advantages or the optimiser, and nothing else."""
 
+import re
+import sys
+from pathlib import Path
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -15,6 +19,7 @@ from jaxrl.runs.config.layers import resolve
 from jaxrl.training.loop import advance
 from jaxrl.training.trainer import initial_state
 from tests.probes import Clock
+from tests.tiny import ROOT
 
 KEY = jax.random.key(0)
 SMALL = {"num_envs": 4, "rollout_length": 8, "hidden_sizes": (4,)}
@@ -33,9 +38,19 @@ def one_update(agent):
     return start.agent.shared["model"].params, end.agent.shared["model"].params, metrics
 
 
-def test_ppo_has_no_ancestors_but_the_learners_and_the_protocol():
-    names = [cls.__name__ for cls in PPO.__mro__[1:-1]]
-    assert names == ["ScalingLearner", "Learner", "Agent", "Settings"]
+def test_an_update_enters_the_files_that_the_architecture_lists():
+    agent, env, entered = PPO(), jaxrl.make_env("CartPole-v1"), set()
+    state = initial_state.eval_shape(agent, env, KEY)
+    jax.clear_caches()
+    sys.setprofile(lambda frame, *_: entered.add(Path(frame.f_code.co_filename)))
+    try:
+        advance.trace(agent, env, state, jnp.float32(0), None)
+    finally:
+        sys.setprofile(None)
+    package = Path(jaxrl.__file__).parent
+    found = {x.relative_to(package).as_posix() for x in entered if package in x.parents}
+    section = (ROOT / "docs/architecture.md").read_text().split("\n## ")[1]
+    assert found == set(re.findall(r"`([\w/]+\.py)`", section))
 
 
 def test_changed_terms_are_trained_on_and_their_metrics_logged():
@@ -134,12 +149,24 @@ def test_a_value_in_the_class_body_is_a_new_default_for_the_same_setting():
         jaxrl.init(Mine(epochs=0), Clock(), KEY)
 
 
-def test_a_method_keeps_a_name_that_a_setting_took_later():
-    class Mine(PPO):
-        def critic_module(self):
-            return "mine"
+def test_a_method_with_the_name_of_a_setting_is_refused():
+    with pytest.raises(BadInput, match="critic_module is a method, but also a setting"):
+        type("Mine", (PPO,), {"critic_module": lambda self: None})
 
-    assert Mine().critic_module() == "mine"
+
+def test_a_users_loss_gets_whole_minibatches_and_is_first_called_in_the_update():
+    seen = []
+
+    class Mine(PPO):
+        def loss(self, spec, axis_name, params, batch):
+            seen.append({batch.valid.shape, batch.steps.reward.shape, batch.steps.first.shape})
+            return super().loss(spec, axis_name, params, batch)
+
+    agent = Mine(num_envs=1024, rollout_length=16, minibatches=2, hidden_sizes=(2,))
+    state = jaxrl.init(agent, Clock(), KEY)
+    assert not seen
+    advance.trace(agent, Clock(), state, jnp.float32(0), None)
+    assert seen == [{(8192,)}]
 
 
 def test_metrics_with_the_loops_own_names_are_kept_beside_them():

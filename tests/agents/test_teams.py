@@ -11,7 +11,6 @@ from jaxrl.agents import A2C, PPO, IC3Net
 from jaxrl.envs.actions import Actions
 from jaxrl.envs.roster import Roster
 from jaxrl.errors import BadInput
-from jaxrl.learning.teams import members
 from jaxrl.settings import static
 from jaxrl.spaces import Box, Discrete, MultiDiscrete
 from jaxrl.training.loop import collect
@@ -56,7 +55,7 @@ def played(agent, env):
 def test_an_agents_end_is_its_own_and_a_limit_is_bootstrapped():
     agent = SMALL.replace(gamma=0.5, gae_lambda=1.0)
     _, window = played(agent, Relay())
-    own = members(agent, Relay().spec).window(window)
+    own = agent.seen(Relay().spec, window)
     assert own.valid[:5, :3].T.tolist() == [[1, 0, 0, 0, 1], [1, 1, 1, 0, 1], [1, 1, 1, 0, 1]]
     _, targets = agent.advantages(own, jnp.full((11, 12), 8.0))
     assert targets[0, :3].tolist() == [1, 1.75 + 1, 1.75 + 1]
@@ -70,7 +69,7 @@ def test_an_agents_end_is_its_own_and_a_limit_is_bootstrapped():
 def test_learning_replays_what_each_member_remembered(critic, env):
     agent = SMALL.replace(memory="gru", memory_size=4, critic=critic, rollout_length=30)
     state, window = played(agent, env)
-    own = members(agent, env.spec).window(window)
+    own = agent.seen(env.spec, window)
     params = state.shared["model"].params
     memory = jax.jit(lambda: agent.unroll(env.spec, params, own.start_memory, own.before)[0])()
     chex.assert_trees_all_close(memory, own.end_memory, atol=1e-5)
@@ -81,7 +80,7 @@ def test_a_car_that_hands_its_slot_over_ends_its_own_episode():
     env = jaxrl.make_env("TrafficJunction-easy", add_rate=1.0, add_rate_start=1.0)
     agent = SMALL.replace(rollout_length=30)  # no multiple of the horizon: PPO needs no padding
     _, window = played(agent, env)
-    own = members(agent, env.spec).window(window)
+    own = agent.seen(env.spec, window)
     handed = (window.steps.labels["completed"] & window.steps.alive).reshape(31, -1)
     handed &= ~np.repeat(window.steps.last, env.spec.agents, 1)
     assert handed.any()
@@ -96,7 +95,7 @@ def test_only_a_central_critic_sees_beyond_its_agent(critic, has_state):
 
     @jax.jit
     def first_agent(steps):
-        own = members(agent, env.spec).window(window.replace(steps=steps))
+        own = agent.seen(env.spec, window.replace(steps=steps))
         _, policy, values = agent.unroll(
             env.spec, state.shared["model"].params, ((), ()), own.steps
         )

@@ -19,8 +19,8 @@ from jaxrl.errors import BadInput
 from jaxrl.runs.config.layers import resolve
 from jaxrl.runs.output.video import record
 from jaxrl.spaces import Box, Discrete
+from jaxrl.training.abstract import abstract_env
 from jaxrl.training.checks import check
-from jaxrl.training.loop import collector_for
 from jaxrl.training.rollout import tally
 
 envpool = pytest.importorskip("envpool")
@@ -69,7 +69,7 @@ def test_compiled_steps_equal_direct_ones(task, by_callback):
 def test_the_likeness_has_the_rows_of_a_running_pool(task, wrapping):
     env = jaxrl.make_env(f"envpool:{task}", **wrapping)
     real = jax.tree.map(lambda x: np.asarray(x)[0], env.reset(KEYS[:2], 0.0)[1])
-    like = jax.eval_shape(collector_for(env).likeness().reset, KEY, 0.0)[1]
+    like = jax.eval_shape(abstract_env(env).reset, KEY, 0.0)[1]
     chex.assert_trees_all_equal_shapes_and_dtypes(like, real)
 
 

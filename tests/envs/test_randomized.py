@@ -45,7 +45,7 @@ class Awkward(Clock):
 def window(env):
     def play():
         collector, agent = collector_for(env), Pushing()
-        actors = collector.initial(agent, KEY)
+        actors = collector.start(agent, KEY)
         return collector.collect(agent, AgentState(env.spec, ()), actors, KEY, 0.0)[1]
 
     return jax.device_get(jax.jit(play)())

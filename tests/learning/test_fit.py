@@ -62,7 +62,8 @@ def test_the_limit_is_on_the_norm_of_each_group():
     optimizer = Learner(optimizer="sgd", learning_rate=1, max_grad_norm=1).make_optimizer()
     gradient = {"a": jnp.array(3.0), "b": jnp.array(4.0)}
     assert descend(gradient, optimizer)[0] == pytest.approx({"a": -0.6, "b": -0.8})
-    assert descend(gradient, {"a": optimizer, "b": SGD})[0] == pytest.approx({"a": -1, "b": -4})
+    apart = optax.partition({"a": optimizer, "b": SGD}, {"a": "a", "b": "b"})
+    assert descend(gradient, apart)[0] == pytest.approx({"a": -1, "b": -4})
 
 
 def test_the_schedule_counts_updates_not_minibatches():
@@ -183,18 +184,19 @@ def test_an_optimiser_goes_on_from_the_state_of_one_like_it():
         fit(curved, Model.create(PARAMS, first), then, 0, axis_name=None, epochs=3)[0]
         for first, then in ((ours, ours), (ours, theirs), (theirs, ours), (theirs, theirs))
     ]
-    chex.assert_trees_all_close(*results[:2], atol=1e-6)
-    chex.assert_trees_all_close(*results[2:], atol=1e-6)
+    chex.assert_trees_all_close(*results, atol=1e-6)
 
 
-@pytest.mark.parametrize("rows", [24, 8192])
-def test_valid_rows_weigh_alike_on_any_device_and_in_any_piece(rows):
+@pytest.mark.parametrize("shares", [False, True])
+def test_valid_rows_weigh_alike_on_any_device_even_if_the_loss_takes_its_share(shares):
+    rows = 24
     x = np.random.default_rng(0).random((4, rows), np.float32) + np.arange(4)[:, None]
     mask = x % 1 < np.array([[0], [0.1], [0.5], [1]])
 
     def step(x, mask):
         def loss(weight, batch):
-            return masked_mean(weight * batch[0], batch[1]), {}
+            share = device_share(batch[1], "i") if shares else 1
+            return share * masked_mean(weight * batch[0], batch[1]), {}
 
         # Only the first minibatch is stepped on, and it is the same rows on every device.
         options = {"minibatches": 2, "stop": lambda m: m["loss"] != 0, "valid": lambda b: b[1]}
@@ -261,12 +263,13 @@ def test_an_update_rule_gets_the_annealed_rate_and_the_clipped_gradient():
     np.testing.assert_allclose(descend(jnp.array([3.0, 4.0]), optimizer)[0], [-0.3, -0.4])
 
 
-def test_a_subclass_keeps_its_own_meaning_of_weight_decay():
-    class Penalised(Learner):
-        weight_decay: float = traced(1.0, "The weight of a penalty in the loss.")
+def test_a_setting_that_is_declared_again_with_other_help_still_counts():
+    class Mine(Learner):
+        weight_decay: float = traced(0.5, "My own words.", low=0)
 
-    optimizer = Penalised(optimizer="sgd").make_optimizer()
-    assert optimizer.update(jnp.zeros(()), optimizer.init(jnp.ones(())), jnp.ones(()))[0] == 0
+    optimizer = Mine(optimizer="sgd", learning_rate=1.0).make_optimizer()
+    weight = jnp.array(4.0)
+    assert optimizer.update(0 * weight, optimizer.init(weight), weight)[0] == -2
 
 
 def test_an_optimiser_that_searches_takes_the_same_steps_on_every_device():

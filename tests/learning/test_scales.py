@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxrl.tuning.columns import computed_once
 
 from jaxrl.learning.statistics import Scales, Spread, is_image
 from jaxrl.spaces import Box
@@ -41,11 +40,6 @@ def test_the_unit_follows_a_feature_that_really_grows():
     rows = np.random.default_rng(1).normal(size=(100, 100)).astype(np.float32)
     rows[1:] *= 1e6
     assert taken_in(rows).unit == pytest.approx(1.25e6, rel=0.1)
-
-
-def test_computing_an_input_once_changes_no_value():
-    x = np.float32([[-3, 0.5], [np.nan, 1e30]])
-    np.testing.assert_array_equal(jax.jit(computed_once, static_argnums=1)(x, 2), x)
 
 
 def test_a_constant_feature_is_zero_and_its_first_change_counts_as_a_flag():

@@ -135,7 +135,6 @@ class Counting(nn.Module):
     [
         (nn.Sequential([nn.Dense(2), nn.Dropout(0.5, deterministic=False)]), "argument `train`"),
         (nn.Sequential([nn.BatchNorm(use_running_average=False)]), "argument `train`"),
-        (nn.Sequential([nn.Dense(2), nn.Dropout(0.5)]), "argument `train`"),
         (Counting(), "tally/policy/torso/module/calls is not"),
         (Linen, "Give an instance"),
         (lambda rngs: 3, "must make an NNX module"),
@@ -143,7 +142,7 @@ class Counting(nn.Module):
 )
 def test_a_module_that_cannot_work_is_refused(module, message):
     with pytest.raises(jaxrl.BadInput, match=message):
-        jaxrl.init(PPO(module=module), Clock(), KEY)
+        jaxrl.train(PPO(module=module), Clock(), KEY, 1)
 
 
 @pytest.mark.parametrize("memory", ["none", "gru"])

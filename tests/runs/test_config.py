@@ -1,4 +1,3 @@
-import json
 import sys
 import tomllib
 
@@ -6,10 +5,9 @@ import pytest
 
 from jaxrl.agents import AGENTS, PPO, NormalizeRewards
 from jaxrl.presets import all_presets
-from jaxrl.runs.config.layers import known_settings, read_config, resolve
+from jaxrl.runs.config.layers import read_config, resolve
 from jaxrl.runs.config.run_settings import LATER
 from jaxrl.settings import inherited, static, traced
-from tests.tiny import ROOT
 
 CLEAN = 'agent = "ppo"\nenv = "CartPole-v1"\nsteps = 1000000\nlearning_rate = 0.002\n'
 
@@ -170,13 +168,6 @@ def test_an_agent_keeps_a_setting_whose_name_runs_took_later(name):
     assert getattr(config.make_agent({}), name) == 0.25
     assert (config.run.tuning, config.run.auto_devices, config.run.track) == ("plain", True, None)
     assert f"\nrun_{name} = " in config.to_toml()
-
-
-def test_every_new_run_setting_gives_way_to_an_agents_own():
-    released = json.loads((ROOT / "tests/released/surface.json").read_text())["commands"]
-    flags = {flag.removeprefix("--").replace("-", "_") for flag in released["train ppo"]}
-    groups = known_settings(PPO)
-    assert {name for x in groups if x != "agent" for name in groups[x]} - flags == set(LATER)
 
 
 @pytest.mark.parametrize("options", [{"randomize.g": [1, 2]}, {"randomize": {"g": [1, 2]}}])

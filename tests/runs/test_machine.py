@@ -17,6 +17,7 @@ from jaxrl.runs.config.plan import list_runs
 from jaxrl.runs.execute import contest
 from jaxrl.runs.execute.benchmark import plan_trials
 from jaxrl.runs.store.folder import Folder
+from jaxrl.runs.store.tuned import with_winner
 from jaxrl.training.program import Program
 from jaxrl.tuning import choice, devices
 from tests import tiny
@@ -144,41 +145,43 @@ def test_the_state_leaves_the_device_only_for_checkpoints_or_for_lack_of_room(
 def test_tuning_drops_what_disagrees_and_train_uses_the_winner(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(devices.jax, "device_count", lambda: 1)
-    tanh = "jaxrl.tuning.activations._rational"
+    wrong = {"rollout_unroll": 2}
+    monkeypatch.setitem(choice._VARIANTS, "cpu", {"rolled": wrong, "paired": {"pairs": True}})
     monkeypatch.setattr(
-        tanh, lambda x: jax.numpy.tanh(x) * (3 if choice.current().piece_rows is None else 1)
+        "jaxrl.tuning.layers._rational",
+        lambda x: jax.numpy.tanh(x) * choice.current().rollout_unroll,
     )
-    speeds = {"default": 1, "whole": 9, "unpaired": 2}
+    speeds = {"default": 1, "rolled": 9, "paired": 2}
     speed = property(lambda each: speeds[each.settings["tuning"]] * bool(each.speeds))
     monkeypatch.setattr(contest.Candidate, "speed", speed)
     shape = ["ppo", "--env", ENV, "--num-envs", "4", "--rollout-length", "8", "--hidden-sizes", "5"]
     shape += ["--optimizer", "sgd"]
     assert main(["bench", *shape, "--tune", "--steps", "64", "--repeats", "1"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in lines if "disagrees" in line] == ["whole"]
-    assert [line.split()[0] for line in lines if line.endswith("chosen")] == ["unpaired"]
+    assert [line.split()[0] for line in lines if "disagrees" in line] == ["rolled"]
+    assert [line.split()[0] for line in lines if line.endswith("chosen")] == ["paired"]
     assert not any("bfloat16" in line for line in lines)
 
     def tuning(**flags):
         flags |= {"num_envs": 4, "rollout_length": 8, "hidden_sizes": 5, "optimizer": "sgd"}
-        return machine.with_winner(resolve("ppo", ENV, flags=flags)).run.tuning
+        return with_winner(resolve("ppo", ENV, flags=flags)).run.tuning
 
-    assert tuning(learning_rate=0.1, steps=5) == "unpaired"
+    assert tuning(learning_rate=0.1, steps=5) == "paired"
     assert tuning(tuning="default") == "default"
     others = [{"precision": "bfloat16"}, {"epochs": 3}, {"seeds": 2}]
     assert {tuning(**flags) for flags in others} == {None}
     assert main(["train", *shape, "--steps", "32", "--out", str(tmp_path / "run")]) == 0
-    assert "tuning unpaired" in capsys.readouterr().err
+    assert "tuning paired" in capsys.readouterr().err
     table = Folder(tmp_path / "run").read_table()
-    assert (table["tuning"], table["precision"]) == ("unpaired", "float32")
+    assert (table["tuning"], table["precision"]) == ("paired", "float32")
 
 
 def test_tuning_checks_sac_on_an_update_that_learns(monkeypatch):
     monkeypatch.setattr(
-        "jaxrl.tuning.activations._rational",
-        lambda x: jax.numpy.tanh(x) * (-1 if choice.current().piece_rows is None else 1),
+        "jaxrl.tuning.layers._product",
+        lambda x, kernel, _: x @ kernel * (-1 if choice.current().pairs else 1),
     )
-    tried = {name: choice.variants()[name] for name in ("default", "whole")}
+    tried = {name: choice.variants()[name] for name in ("default", "paired")}
     monkeypatch.setattr(contest, "variants", lambda: tried)
     flags = {"hidden_sizes": 4, "batch_size": 4, "replay_size": 64, "gradient_steps": 1}
     flags |= {"num_envs": 2, "rollout_length": 2, "random_steps": 10, "devices": 1}
@@ -216,9 +219,12 @@ def test_the_plain_switch_wins_over_a_recorded_tuning():
         assert machine.tuning_for(resolve("ppo", ENV, file={"tuning": "whole"})) == choice.PLAIN
 
 
-def test_cores_that_split_a_run_share_one_memory(monkeypatch):
-    four = Program([PPO()], [Lottery()], [0], 4)
-    each = four.footprint()
-    monkeypatch.setattr("jaxrl.training.checks.device_memory", lambda: 3 * each)
+def test_where_memory_is_tight_the_compiler_decides_and_cores_share_one_memory(monkeypatch):
+    four = Program([PPO(num_envs=256)], [Lottery()], [0], 4)
+    guess = four.footprint()
+    monkeypatch.setattr("jaxrl.training.checks.device_memory", lambda: guess)
+    needed = four.footprint()
+    assert needed < guess
+    monkeypatch.setattr("jaxrl.training.checks.device_memory", lambda: needed - 1)
     with pytest.raises(jaxrl.BadInput, match="GiB of memory"):
         four.footprint()

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 import optax
 import pytest
-from jaxrl.tuning.weights import Elementwise
 
 import jaxrl
 from jaxrl import BadInput
@@ -107,7 +106,7 @@ def test_a_wrapper_more_or_in_another_order_changes_nothing():
     [(["Linear_0", "Linear_1", "Linear_2"], False), (["zebra", "Dense_0", "Dense_1"], True)],
 )
 def test_layers_of_another_class_or_name_keep_their_weights_and_moments(names, warns, flat):
-    optimizer = Elementwise(*ADAM) if flat else ADAM
+    optimizer = optax.flatten(ADAM) if flat else ADAM
     then = state(model(optimizer=optimizer))
     now, told = restored(stored(then), state(model(net(*names), optimizer)))
     old, new = filled(then).agent.shared, now.agent.shared
@@ -129,7 +128,7 @@ def test_layers_that_cannot_be_told_apart_are_not_guessed():
     [
         optax.chain(optax.scale_by_adam(), optax.clip(1)),
         optax.chain(optax.identity(), optax.chain(optax.clip(1), optax.adamw(1.0))),
-        Elementwise(*ADAM),
+        optax.flatten(ADAM),
     ],
 )
 def test_an_optimiser_in_another_order_or_form_keeps_its_state(optimizer, in_a_model):
@@ -155,7 +154,7 @@ def test_an_optimiser_in_another_order_or_form_keeps_its_state(optimizer, in_a_m
         optax.MultiSteps(optax.adam(optax.linear_schedule(1, 0, 9)), 2).gradient_transformation(),
         optax.inject_hyperparams(optax.sgd)(1.0, momentum=0.9),
         optax.chain(optax.trace(0.5), optax.trace(0.9)),
-        {"params": Elementwise(*ADAM)},
+        optax.partition({"params": optax.flatten(ADAM)}, {"params": "params"}),
     ],
 )
 def test_any_optimiser_comes_back_as_it_was(optimizer):
@@ -167,7 +166,7 @@ def test_any_optimiser_comes_back_as_it_was(optimizer):
 
 def test_batch_statistics_belong_to_the_policy_and_have_no_moments():
     params = net() | {"module_state": {"BatchNorm_0": {"var": np.zeros(3, "f")}}}
-    parts = stored(state(Model(params, model(optimizer=Elementwise(*ADAM)).optimizer_state)))
+    parts = stored(state(Model(params, model(optimizer=optax.flatten(ADAM)).optimizer_state)))
     assert "agent/module_state/norm0/var" in parts["policy"]
     assert "agent/dense2/kernel:adam.nu" in parts["optimizer"]
     assert not any("module_state" in name for name in parts["optimizer"])
@@ -213,7 +212,7 @@ class Weights(NamedTuple):
     "params", [net(), np.zeros((2, 3), "f"), Weights(np.zeros(2, "f"), np.zeros(3, "f"))]
 )
 def test_format_1_kept_a_users_moments_flat_and_they_are_split(params):
-    then, shapes = filled(state(model(params, Elementwise(*ADAM)))), state(model(params))
+    then, shapes = filled(state(model(params, optax.flatten(ADAM)))), state(model(params))
     dump = {".".join(("latest", *path)): x for path, x in sorted(by_path(then).items())}
     parts = format_1.migrated_parts(dump, "latest", Roles.of(None, shapes), list(by_path(shapes)))
     now, told = restored(parts, shapes)

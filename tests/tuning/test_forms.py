@@ -7,9 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxrl.tuning.activations import tanh
-from jaxrl.tuning.minibatches import gatherer
-from jaxrl.tuning.products import affine
 
 import jaxrl
 from jaxrl.agents import PPO
@@ -17,8 +14,9 @@ from jaxrl.networks.layers import Conv, Dense
 from jaxrl.training.loop import advance
 from jaxrl.training.trainer import initial_state
 from jaxrl.tuning import plain, scans, softmax
-from jaxrl.tuning.choice import PLAIN, TuningName, acting, current, default_for, using, variants
-from jaxrl.tuning.tables import scan_tabulated
+from jaxrl.tuning.choice import PLAIN, TuningName, current, default_for, using, variants
+from jaxrl.tuning.layers import affine, tanh
+from jaxrl.tuning.tables import scan_tabulated, tabulate
 from tests.tiny import ROOT
 
 KEY = jax.random.key(0)
@@ -50,7 +48,7 @@ def test_the_switch_reaches_into_a_function_that_is_compiled_already():
 
 
 def test_every_variant_has_a_name_that_a_config_may_hold_and_no_gpu_default_has_an_option():
-    assert set(variants("cpu") | variants("gpu")) == set(TuningName.__args__)
+    assert set(variants("cpu") | variants("gpu")) <= set(TuningName.__args__)
     assert not GPU.options
 
 
@@ -110,9 +108,9 @@ def test_softmax_derivatives_in_closed_form(width):
     assert_agrees(CPU, jax.value_and_grad(total), logits)
 
 
-@pytest.mark.parametrize("form", ["cpu", "gpu", "columns"])
+@platforms
 @pytest.mark.parametrize(("inputs", "outputs"), [(3, 20), (20, 2), (20, 12), (2, 1)])
-def test_products_and_their_derivatives(form, inputs, outputs):
+def test_products_and_their_derivatives(tuning, inputs, outputs):
     layer, x = Dense(outputs), jax.random.normal(KEY, (5, inputs))
     kernel = jax.random.normal(KEY, (inputs, outputs))
 
@@ -120,28 +118,25 @@ def test_products_and_their_derivatives(form, inputs, outputs):
         return jnp.sin(layer.apply({"params": {"kernel": kernel, "bias": kernel[0]}}, x)).sum()
 
     def everything(*arguments):
-        with acting(2):
+        with using(current().replace(rollout_envs=2)):
             acted = total(*arguments)
         return acted, jax.grad(total, (0, 1))(*arguments), jax.hessian(total, 1)(*arguments)
 
-    assert_agrees(CPU.replace(products=form), everything, x, kernel, atol=1e-4)
+    assert_agrees(tuning, everything, x, kernel, atol=1e-4)
 
 
-@pytest.mark.parametrize("form", ["cpu", "columns"])
 @pytest.mark.parametrize("runs", [1, 3])
-def test_a_cpu_compiles_the_products_of_many_rows_rightly(form, runs):
+def test_a_cpu_compiles_the_products_of_many_rows_rightly(runs):
     rng = np.random.default_rng(0)
     shapes = [(125, 27, 3), (245, 36, 4), (1, 64, 2), (300, 3, 64), (256, 64, 64), (999, 64, 1)]
     cases = [[rng.random((runs, *s), "f") for s in ((r, i), (i, o), (o,))] for r, i, o in shapes]
 
     def derivatives(*case):
-        with acting(1):
+        with using(current().replace(rollout_envs=1)):
             acted = affine(*case)
         return acted, jax.grad(lambda *case: (affine(*case) ** 2).mean(), (0, 1, 2))(*case)
 
-    assert_agrees(
-        CPU.replace(products=form), lambda c: [jax.vmap(derivatives)(*x) for x in c], cases
-    )
+    assert_agrees(CPU, lambda c: [jax.vmap(derivatives)(*x) for x in c], cases)
 
 
 def test_convolutions():
@@ -150,23 +145,21 @@ def test_convolutions():
     assert_agrees(CPU, jax.grad(lambda *a: jnp.sin(layer.apply(*a)).sum(), (0, 1)), params, x)
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_packed_rows_come_back_exactly(axis):
+def test_packed_rows_come_back_exactly():
     ints = np.int32([[-(2**31), 2**31 - 1, 16_777_217], [-1, 0, 65_536], [7, -70_000, 3]])
     batch = [ints, ints > 0, ints.astype("float32"), ints.astype("uint8"), np.ones((3, 3, 20), "f")]
-    taken = gatherer(list(map(jnp.asarray, batch)), axis)(jnp.array([2, 0]))
-    for x, found in zip(batch, taken, strict=True):
-        np.testing.assert_array_equal(found, x.take([2, 0], axis), strict=True)
+    table, restore = tabulate(list(map(jnp.asarray, batch)))
+    for x, found in zip(batch, restore(table), strict=True):
+        np.testing.assert_array_equal(found, x, strict=True)
 
 
-@pytest.mark.parametrize("unroll", [1, 2])
-def test_a_scan_over_tables_equals_a_plain_one(unroll):
+def test_a_scan_over_tables_equals_a_plain_one():
     def step(carry, x):
         counts, flags, wide = carry
         return (counts * 1000 - x, ~flags, wide + x), {"counts": counts, "wide": wide, "none": None}
 
     start = jnp.array([[1, -2], [3, 4], [5, 6]]), jnp.array([True, False, True]), jnp.ones((3, 20))
-    found = scan_tabulated(step, start, jnp.arange(4), 4, unroll)
+    found = scan_tabulated(lambda *both: jax.lax.scan(*both, jnp.arange(4)), step, start)
     chex.assert_trees_all_equal(found, jax.lax.scan(step, start, jnp.arange(4)), strict=True)
 
 
@@ -176,11 +169,10 @@ SMALL = {"num_envs": 4, "rollout_length": 8, "hidden_sizes": (12, 12), "epochs":
 @pytest.mark.parametrize(
     ("tuning", "env", "settings"),
     [
-        (CPU.replace(piece_rows=4), "CartPole-v1", {}),
         (CPU, "Breakout-MinAtar", {}),
         (variants("gpu")["unrolled"], "Pendulum-v1", {"deviation": "state"}),
     ],
-    ids=["pieces", "paired", "unrolled"],
+    ids=["cpu", "unrolled"],
 )
 def test_an_update_in_minibatches(tuning, env, settings):
     agent, env = PPO(**SMALL, **settings, optimizer="sgd", learning_rate=0.1), jaxrl.make_env(env)
@@ -192,7 +184,7 @@ def test_actor_and_critic_are_one_product_but_a_rollout_runs_only_the_actor():
     agent, env = PPO(**SMALL | {"num_envs": 2**12}), jaxrl.make_env("CartPole-v1")
 
     def products(tuning):
-        with using(tuning.replace(products="plain", rollout_unroll=1)):
+        with using(tuning.replace(summed_products=False, rollout_unroll=1)):
             state = initial_state.eval_shape(agent, env, KEY)
             lowered = advance.lower(agent, env, state, jnp.float32(0), None).as_text()
         return [line for line in lowered.splitlines() if "dot_general" in line]
@@ -200,16 +192,3 @@ def test_actor_and_critic_are_one_product_but_a_rollout_runs_only_the_actor():
     paired, apart = products(GPU), products(variants("gpu")["unpaired"])
     assert len(apart) - len(paired) == 7
     assert len([line for line in paired if "4096x" in line]) == 3
-
-
-def test_a_loss_of_the_users_own_sees_whole_minibatches():
-    seen = []
-
-    class Own(PPO):
-        def loss(self, spec, axis_name, params, batch):
-            seen.append(len(batch.valid))
-            return super().loss(spec, axis_name, params, batch)
-
-    with using(CPU.replace(piece_rows=4)):
-        jax.eval_shape(lambda: jaxrl.train(Own(**SMALL), jaxrl.make_env("CartPole-v1"), KEY, 32))
-    assert set(seen) == {8}

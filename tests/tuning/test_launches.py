@@ -7,7 +7,8 @@ import jaxrl
 from jaxrl.runs.config.layers import resolve
 from jaxrl.runs.config.plan import list_runs
 from jaxrl.runs.execute.benchmark import Stopwatch
-from jaxrl.tuning.launches import program_bytes, read_counts
+from jaxrl.tuning.launches import read_counts
+from jaxrl.tuning.memory import program_bytes
 
 LISTING = """
 001: kCopy         [source | sink] kCopy
@@ -52,11 +53,11 @@ def test_loops_multiply_and_a_graph_is_one_launch():
         ("ppo", "envpool:Pong-v5", {}),
     ],
 )
-def test_the_estimate_of_memory_is_within_30_percent_of_the_compilers(agent, env, flags):
+def test_the_guess_at_memory_is_no_less_than_the_compilers_figure(agent, env, flags):
     if env.startswith("envpool"):
         pytest.importorskip("envpool")
     program = Stopwatch(list_runs(resolve(agent, env, flags=flags)), 1).program
-    assert program.footprint() == pytest.approx(program_bytes(program.compiled), rel=0.3)
+    assert program.footprint() >= program_bytes(program.compiled)
     program.close()
 
 

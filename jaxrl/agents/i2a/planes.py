@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 
 from jaxrl.networks.layers import orthogonal
 from jaxrl.tuning.choice import current
+from jaxrl.tuning.layers import materialized
 from jaxrl.types import PyTree
 
 Rowwise = Callable[[PyTree, PyTree], PyTree]  # weights, rows [N, ...] -> [N, ...]
@@ -92,9 +93,7 @@ def _product(kernel: Array, x: Array) -> Array:
 
 def _fenced(x: Array) -> Array:
     """A CPU's fast product takes no transposed left operand, so a transposition must be real."""
-    if not current().sliced_convolutions:
-        return x
-    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)  # flat, it has only one layout
+    return materialized(x) if current().sliced_convolutions else x
 
 
 def _padded(x: Array, pads: list[tuple[int, int]]) -> Array:

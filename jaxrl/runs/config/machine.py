@@ -82,10 +82,14 @@ def warn_of_missing_devices(config: Config) -> None:
 def tuning_for(config: Config, platform: str | None = None) -> Tuning:
     """The tricks that the config names. Those meant for other hardware give way to the default."""
     name, known = config.run.tuning, variants(platform)
+    # Minibatches are always whole, and a CPU pairs nothing by default.
+    known = dict.fromkeys(["whole", "unpaired"], known["default"]) | known
     if name is None or current() == PLAIN:
         return known["default"] if platform else current()
     if name not in known and "tuning" in config.flagged:
-        raise BadInput(f"The tuning {name} is for other hardware. Choose from: {', '.join(known)}.")
+        raise BadInput(
+            f"The tuning {name} is for other hardware. Choose from: {', '.join(variants(platform))}."
+        )
     if name not in known:
         warn(f"The tuning {name} is for other hardware. Going on with the default.")
     tuning = known.get(name, known["default"])

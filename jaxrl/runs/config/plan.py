@@ -80,6 +80,8 @@ def make_groups(config: Config, runs: list[Run]) -> list[Placement]:
         largest = place(config, similar[:size], evaluated=False)
         programs = stage_programs(largest.runs, settings.steps, largest.devices)
         needed = max(program.footprint() for _, program in programs)
+        for _, program in programs:
+            _ = program.metric_names  # a faulty update then fails before any file is made
         memories = separate_memories(programs[0][1].devices)
         size = min(size, max(1, device_memory() * memories // (2 * needed + 1)))
         groups += [similar[start : start + size] for start in range(0, len(similar), size)]

@@ -63,7 +63,7 @@ class Stopwatch:
         self.program = _program(runs, devices, wrapper)
         self.program.start_compiling()
         start = self.program.init()
-        names = self.program.metric_names(start)
+        names = self.program.metric_names
         self.totals = Totals.empty(len(runs), len(names))
         self.placed = self.program.place(start)
         self.program.compile(self.placed, self.totals)
@@ -110,7 +110,7 @@ def count(runs: list[Run], device: Any) -> dict[str, Any]:
     program = _program(runs, 1)
     program.donates = False  # as it would not on a device with room
     state = program.init()
-    totals = Totals.empty(len(runs), len(program.metric_names(state)))
+    totals = Totals.empty(len(runs), len(program.metric_names))
     arguments = program.place(state), *program.arguments(totals, (0, 1, 1))
     counts = count_launches(program.chunk(), arguments, device, compiler_options())
     return _shape(runs, program) | dataclasses.asdict(counts)

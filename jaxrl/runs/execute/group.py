@@ -142,7 +142,7 @@ class Group:
         steps = settings.log_every, settings.checkpoint_every
         log, checkpoint = (n and -(-n // batch) for n in steps)
         self.session.display.begin(self.title + (f" {stage.name}" if len(self.stages) > 1 else ""))
-        names, states = program.metric_names(progress.latest), DeviceStates(program, progress)
+        names, states = program.metric_names, DeviceStates(program, progress)
         valid_steps = 0 if settings.count_idle_steps else stage.steps
         program.budget = Budget.of(progress.stage_start, valid_steps)
         if (every := settings.eval_every) and not progress.update:

@@ -15,6 +15,7 @@ from jaxrl.training import rollout
 from jaxrl.training.keys import Use, pack, per_env, unpack
 from jaxrl.training.rollout import Play, persistent, with_persistent
 from jaxrl.tuning import resets, scans
+from jaxrl.tuning.memory import size_in_bytes
 from jaxrl.types import Actors, Agent, AgentState, Env, PyTree, Trajectory
 
 
@@ -45,6 +46,8 @@ class DeviceCollector:
         draws |= {"reset": per_env(key, Use.RESET, indices, length), "time": jnp.arange(length)}
         play, horizon = (actors.env_state, actors.timestep), rollout.padded_to(agent, self.env.spec)
         at_once = resets.group_size(_reset, (self.env, progress), draws["reset"][0])
+        if not at_once and resets.are_early(size_in_bytes(play), length, count):
+            draws["fresh"] = jax.vmap(lambda keys: self.reset(keys, progress))(draws["reset"])
 
         def step(carry: tuple[Play, PyTree], draw: dict[str, Any]) -> tuple[Any, Any]:
             play, memory = carry
@@ -86,7 +89,8 @@ class DeviceCollector:
                 _reset, at_once, (self.env, progress), draw["reset"], due, play
             )
         else:
-            renewed = resets.choose(due, self.reset(draw["reset"], progress), play)
+            fresh = draw.get("fresh") or self.reset(draw["reset"], progress)
+            renewed = resets.choose(due, fresh, play)
         return with_persistent(renewed, persistent(play))
 
 
