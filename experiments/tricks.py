@@ -10,17 +10,21 @@ an otherwise idle machine.
 import contextlib
 import statistics
 import sys
+from collections.abc import Iterator
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
+from jax import Array
 
 from jaxrl.cli.startup import set_cpu_devices
 from jaxrl.runs.config.layers import resolve
+from jaxrl.runs.config.plan import Placement
 from jaxrl.runs.execute.benchmark import Stopwatch, count, plan_trials
 from jaxrl.tuning.choice import default_for, using
 from jaxrl.tuning.devices import usable_cores
 from jaxrl.tuning.launches import absent_device
+
+Off = dict | tuple | None
 
 TRIALS = 21
 CLASSIC = "ppo", "CartPole-v1", {"num_envs": 4, "rollout_length": 128}
@@ -30,16 +34,8 @@ GRU = "ppo", "CartPole-v1", {"memory": "gru"}
 CONV = "ppo", "Breakout-MinAtar", {"torso": "conv", "num_envs": 16, "rollout_length": 16}
 
 
-def sorting_shuffle(key, count, size):
+def sorting_shuffle(key: Array, count: int, size: int) -> Array:
     return jax.vmap(lambda key: jax.random.permutation(key, size))(jax.random.split(key, count))
-
-
-def associative_sums(terms, decay, cut, reverse):
-    def combine(earlier, later):
-        return earlier[0] * later[0], later[1] + jnp.where(later[0] > 0, later[0] * earlier[1], 0)
-
-    factors = jnp.broadcast_to(jnp.where(cut, 0, decay), terms.shape)
-    return jax.lax.associative_scan(combine, (factors, terms), reverse)[1]
 
 
 # A workload, and what turns the trick off: settings of the tuning, or JAX's function for ours.
@@ -71,15 +67,12 @@ TRICKS = {
         "paired networks": (GRU, {"pairs": False}),
         "unrolled loops": (GRU, {"rollout_unroll": 1, "memory_unroll": 1}),
         "sums of logarithmic depth": (CLASSIC, {"log_depth": False}),
-        "sums by doubling": (CLASSIC, ("jaxrl.tuning.scans._sum_by_doubling", associative_sums)),
-        "sliced convolutions": (CONV, {"sliced_envs": 0}),
-        "late outputs": (("ppo", "envpool:CartPole-v1", {}), {"late_outputs": False}),
     },
 }
 
 
 @contextlib.contextmanager
-def tricks(platform, off=None):
+def tricks(platform: str, off: Off) -> Iterator[None]:
     jax.clear_caches()
     tuning = (
         default_for(platform).replace(**off) if isinstance(off, dict) else default_for(platform)
@@ -88,7 +81,7 @@ def tricks(platform, off=None):
         yield
 
 
-def on_a_cpu(placement, off):
+def on_a_cpu(placement: Placement, off: Off) -> str:
     watches = []
     for each in (None, off):
         with tricks("cpu", each):
@@ -98,7 +91,7 @@ def on_a_cpu(placement, off):
     return f"{statistics.median(without / on for on, without in seconds):.2f} times as fast"
 
 
-def on_an_h100(placement, off):
+def on_an_h100(placement: Placement, off: Off) -> str:
     counts = []
     for each in (None, off):
         with tricks("gpu", each):
@@ -108,7 +101,7 @@ def on_an_h100(placement, off):
     )
 
 
-def main(hardware, *names):
+def main(hardware: str, *names: str) -> None:
     jax.config.update("jax_platforms", "cpu")
     set_cpu_devices(usable_cores())
     for name in names or TRICKS[hardware]:

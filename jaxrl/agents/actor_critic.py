@@ -196,8 +196,10 @@ class ActorCritic(PolicyLearner):
     @staticmethod
     def log_probs(policy: Distribution, trajectory: Trajectory) -> Array:
         """[T, B]: the log-probabilities of the samples, from the policy at all T + 1 rows."""
-        samples = trajectory.samples
-        return policy.log_prob(jnp.concatenate([samples, samples[-1:]]))[:-1]
+        # The last sample is repeated by a gather: on a GPU, XLA fails to compile a concatenation
+        # that it has fused into a softmax (jax 0.10.2).
+        rows = jnp.arange(len(trajectory.samples) + 1)
+        return policy.log_prob(jnp.take(trajectory.samples, rows, 0, mode="clip"))[:-1]
 
     def _trunks(self, spec: Spec) -> list[tuple[nn.Module, nn.Module | None, PyTree]]:
         """The torso, the core and the observation's spaces: of the actor, and of the critic."""

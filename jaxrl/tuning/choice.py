@@ -16,8 +16,6 @@ class Tuning:
     summed_products: bool = False  # narrow and tiny products are multiply-and-sum
     transposed_gradients: bool = False  # a kernel's gradient comes from a transposed copy
     sliced_convolutions: bool = False
-    sliced_envs: int = 0  # they are sliced too in a rollout of up to this many environments
-    late_outputs: bool = False  # a step that calls the host stores its row after that call
     rational_tanh: bool = False
     pairs: bool = False  # actor and critic are one batched product
     narrow: int = 0  # a reduction over up to this many entries is written out
@@ -40,12 +38,11 @@ class Tuning:
 
 
 PLAIN = Tuning()
-_EVERYWHERE = Tuning(narrow=8, flat_weights=True)
+_EVERYWHERE = Tuning(narrow=8, flat_weights=True, early_resets=True)
 _ACCELERATOR = _EVERYWHERE.replace(packed_rollouts=True, log_depth=True, reset_work=2**28)
 _BY_PLATFORM = {
     "cpu": _EVERYWHERE.replace(
         transposed_gradients=True,
-        early_resets=True,
         sliced_convolutions=True,
         rational_tanh=True,
         skips=True,
@@ -66,8 +63,6 @@ _BY_PLATFORM = {
         pairs=True,
         rollout_unroll=4,
         memory_unroll=4,
-        sliced_envs=64,
-        late_outputs=True,
     ),
 }
 

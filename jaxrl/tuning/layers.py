@@ -73,11 +73,9 @@ def materialized(x: Array) -> Array:
 def convolve(x: Array, kernel: Array, stride: int) -> Array:
     """[N, H, W, C] with a square [size, size, C, features] kernel, and no padding.
 
-    On a CPU the gradient of XLA's own convolution is several times slower inside a scan. On a GPU
-    each convolution is launched by itself, where a product joins a CUDA graph.
+    On a CPU the gradient of XLA's own convolution is several times slower inside a scan.
     """
-    tuning = current()
-    if tuning.sliced_convolutions or 0 < (tuning.rollout_envs or 0) <= tuning.sliced_envs:
+    if current().sliced_convolutions:
         return _convolve_by_slices(x, kernel, stride)
     layout = ("NHWC", "HWIO", "NHWC")
     return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, "VALID", None, None, layout)
@@ -93,8 +91,7 @@ def _convolve_by_slices(x: Array, kernel: Array, stride: int) -> Array:
         end = x.shape[axis] - size + 1
         shifts = [jax.lax.slice_in_dim(x, i, end + i, stride, axis) for i in range(size)]
         x = jnp.concatenate(shifts, -1)
-    rows, matrix = x.reshape(-1, x.shape[-1]), kernel.reshape(-1, kernel.shape[-1])
-    y = _product(rows, matrix, _sums_products(rows, matrix))
+    y = _product(x.reshape(-1, x.shape[-1]), kernel.reshape(-1, kernel.shape[-1]), summed=False)
     return y.reshape(*x.shape[:-1], kernel.shape[-1])
 
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 import jaxrl
 
@@ -163,8 +164,13 @@ RUNS = {
 
 
 def digests(state):
-    """One for each array of weights, statistics or moments, whatever its name and place."""
-    return _digests(state.agent.shared)
+    """One for each array of weights, statistics or moments, whatever its name and place.
+
+    The releases kept each moment of an optimiser as one vector, so those are digested too.
+    """
+    nodes = jax.tree.leaves(state.agent.shared, is_leaf=lambda node: hasattr(node, "nu"))
+    moments = [x for node in nodes if hasattr(node, "nu") for x in node]
+    return _digests((state.agent.shared, [ravel_pytree(x)[0] for x in moments]))
 
 
 def experience(state):

@@ -54,7 +54,7 @@ def test_every_variant_has_a_name_that_a_config_may_hold_and_no_gpu_default_has_
 
 @pytest.mark.parametrize("length", [1, 2, 7, 33])
 @pytest.mark.parametrize("reverse", [False, True])
-def test_sums_by_doubling_keep_a_nan_within_its_episode(length, reverse):
+def test_parallel_sums_keep_a_nan_within_its_episode(length, reverse):
     rng = np.random.default_rng(length)
     terms, cut = rng.normal(size=(length, 5)).astype("f"), rng.random((length, 5)) < 0.2
     terms[length // 2, 0] = np.nan

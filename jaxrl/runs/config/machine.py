@@ -87,9 +87,7 @@ def tuning_for(config: Config, platform: str | None = None) -> Tuning:
     if name is None or current() == PLAIN:
         return known["default"] if platform else current()
     if name not in known and "tuning" in config.flagged:
-        raise BadInput(
-            f"The tuning {name} is for other hardware. Choose from: {', '.join(variants(platform))}."
-        )
+        raise BadInput(f"The tuning {name} is for other hardware. Choose from: {', '.join(known)}.")
     if name not in known:
         warn(f"The tuning {name} is for other hardware. Going on with the default.")
     tuning = known.get(name, known["default"])
