@@ -57,7 +57,7 @@ def running_sums(terms: Array, decay: ArrayLike, cut: Array, reverse: bool = Fal
     With `reverse`, y[t + 1] takes the place of y[t - 1]. Nothing crosses a cut, not even a NaN.
     """
     if current().log_depth:
-        return _sum_in_parallel(terms, decay, cut, reverse)
+        return _sum_by_doubling(terms, decay, cut, reverse)
 
     def step(before: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         term, is_cut = row
@@ -77,14 +77,24 @@ def episode_sums(
     return sums, jnp.where(ends[-1], 0, sums[-1])
 
 
-def _sum_in_parallel(terms: Array, decay: ArrayLike, cut: Array, reverse: bool) -> Array:
-    def combine(earlier: tuple[Array, ...], later: tuple[Array, ...]) -> tuple[Array, ...]:
-        total = later[0] + jnp.where(later[2], 0, later[1] * earlier[0])
-        return total, earlier[1] * later[1], earlier[2] | later[2]
+def _sum_by_doubling(sums: Array, decay: ArrayLike, cut: Array, reverse: bool) -> Array:
+    """Each round doubles the span of every sum (Hillis and Steele 1986).
 
-    decays = jnp.broadcast_to(decay, terms.shape).astype(terms.dtype)
-    spans = terms, decays, jnp.broadcast_to(cut, terms.shape)
-    return jax.lax.associative_scan(combine, spans, reverse)[0]
+    `lax.associative_scan` launches as few kernels, but takes several times as long to compile.
+    """
+    span = 1
+    while span < len(sums):
+        further = jnp.where(cut, 0, decay * _shifted(sums, span, reverse))
+        sums, cut = (sums + further).astype(sums.dtype), cut | _shifted(cut, span, reverse)
+        # Fused into one kernel, the rounds would take twice as long to compile with each one.
+        sums, cut = jax.lax.optimization_barrier((sums, cut))
+        decay, span = decay * decay, 2 * span
+    return sums
+
+
+def _shifted(x: Array, span: int, reverse: bool) -> Array:
+    ends = (-span, span, 0) if reverse else (span, -span, 0)
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), [ends] + [(0, 0, 0)] * (x.ndim - 1))
 
 
 def _equations(jaxpr: Any) -> int:
