@@ -1,5 +1,6 @@
 """The command line. Each command is a module, imported only when it runs."""
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -83,6 +84,8 @@ def _quick_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        gc.set_threshold(50_000, 20, 20)  # tracing makes many objects, and hardly any cycles
+        atexit.register(gc.freeze)  # or Python would search them all before it exits
 
 
 def _fail(message: str, status: int) -> int:

@@ -14,7 +14,8 @@ from jaxrl.networks.layers import Dense, orthogonal
 from jaxrl.tuning import scans
 from jaxrl.tuning.choice import current
 
-MemoryKind = Literal["none", "gru", "lstm"]
+CellKind = Literal["none", "gru", "lstm"]
+MemoryKind = Literal["none", "gru", "lstm", "mingru"]
 
 
 def clear(memory: Any, first: Array) -> Any:
@@ -47,7 +48,7 @@ def lstm_update(gates: Array, cell: Array, forget_bias: float = 1.0) -> tuple[Ar
     return nn.sigmoid(read) * jnp.tanh(cell), cell
 
 
-def empty_memory(kind: MemoryKind, size: int) -> tuple[Array, ...]:
+def empty_memory(kind: CellKind, size: int) -> tuple[Array, ...]:
     """One environment's memory for a `Core`."""
     return (jnp.zeros(size, jnp.float32),) * {"none": 0, "gru": 1, "lstm": 2}[kind]
 
@@ -58,7 +59,7 @@ class Core(nn.Module):
     flax's cells project within it, which makes a window's gradient slower.
     """
 
-    kind: MemoryKind
+    kind: CellKind
     size: int
     dtype: DTypeLike = jnp.float32
     forget_bias: float = 1.0

@@ -11,6 +11,7 @@ from jaxrl import spaces
 from jaxrl.distributions import Distribution
 from jaxrl.errors import BadInput
 from jaxrl.networks.memory import Core, MemoryKind, OwnCore, empty_memory, initial_carry
+from jaxrl.networks.mingru import MinGRU
 from jaxrl.networks.torsos import Torso
 from jaxrl.tuning import layers as fast
 
@@ -66,7 +67,7 @@ class ActorCriticNetwork(nn.Module):
         self, memory: tuple[Any, Any], obs: Any, first: Array
     ) -> tuple[tuple[Any, Any], dict[str, Features]]:
         """The new memory, and the features under each of the two heads."""
-        if self._has_twins() and fast.pairs(first.size, self.policy.core is not None):
+        if fast.pairs(first.size, self.policy.core is not None) and self._has_twins():
             tower = self.policy.unbind()[0]
             actor, critic = fast.paired(
                 lambda each: tower.apply(*each, obs, first, method=Tower.encode),
@@ -85,15 +86,19 @@ class ActorCriticNetwork(nn.Module):
         towers: Any = self.policy, self.value
         if self.is_initializing() or {type(tower) for tower in towers} != {Tower}:
             return False
-        actor, critic = ([x and x.clone(name=None) for x in (t.torso, t.core)] for t in towers)
-        is_built_in = type(actor[0]) is Torso and type(actor[1]) in (Core, type(None))
+        cores = [t.core.module if type(t.core) is OwnCore else t.core for t in towers]
+        pairs = zip(towers, cores, strict=True)
+        actor, critic = ([x and x.clone(name=None) for x in (t.torso, core)] for t, core in pairs)
+        is_built_in = type(actor[0]) is Torso and type(actor[1]) in (Core, MinGRU, type(None))
         return is_built_in and actor == critic and bool(_below_the_head(self.policy)["params"])
 
 
 def make_core(kind: MemoryKind, size: int, dtype: DTypeLike, own: Any) -> nn.Module | None:
     """The core that an agent's settings `memory`, `memory_size` and `core` describe."""
+    if own is None and kind == "mingru":
+        return OwnCore(MinGRU(size, dtype=dtype))
     if own is None:
-        return None if kind == "none" else Core(kind, size, dtype)
+        return None if kind == "none" else Core(kind, size, dtype)  # type: ignore[arg-type]
     if not (isinstance(own, nn.Module) and hasattr(own, "initialize_carry")):
         raise BadInput(
             "core must be a linen module that has `initialize_carry`, as in core=nn.GRUCell(32)."

@@ -5,6 +5,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -75,6 +76,14 @@ class Ensemble:
         self, state: TrainState, chosen: np.ndarray, episodes: int, greedy: bool, limit: int
     ) -> dict[str, np.ndarray]:
         """[chosen runs, episodes] figures of fresh episodes, which depend on seed and state."""
+        program, arguments = self.evaluator(state, chosen, episodes, greedy, limit)
+        return select(_fetched(program()(*arguments)), slice(np.count_nonzero(chosen)))
+
+    def evaluator(
+        self, state: TrainState, chosen: np.ndarray, episodes: int, greedy: bool, limit: int
+    ) -> tuple[Callable[[], Any], Any]:
+        """Starts compiling `evaluate`'s program on another thread. Gives a call that waits for
+        it, and its arguments."""
 
         def one(agent: Agent, env: Env, key: Any, state: TrainState) -> dict[str, jax.Array]:
             key = jax.random.fold_in(key, state.updates)
@@ -85,18 +94,27 @@ class Ensemble:
         size = min(4 ** math.ceil(math.log2(len(runs)) / 2), self.runs)
         everything = self.agents, self.envs, self.keys, state.with_per_env(None)
         arguments = select(everything, np.resize(runs, size))
+        if self.on_host:
+            return lambda: over_runs(one, size), arguments
         if (kind := (size, episodes, greedy, limit)) not in self._evaluators:
-            program = over_runs(one, size)
-            if not self.on_host:
-                program = jax.jit(program).lower(*arguments).compile(compiler_options())
-            self._evaluators[kind] = program
-        return select(_fetched(self._evaluators[kind](*arguments)), slice(len(runs)))
+            lowered = jax.jit(over_runs(one, size)).lower(*arguments)
+            options = compiler_options()
+            self._evaluators[kind] = in_background(functools.partial(lowered.compile, options))
+        return self._evaluators[kind], arguments
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
         began = time.perf_counter()
         yield
         self.compile_seconds += time.perf_counter() - began
+
+
+def in_background(work: Callable[[], Any]) -> Callable[[], Any]:
+    """Starts the work on another thread, and gives a call that waits for its result."""
+    thread = ThreadPoolExecutor(1)
+    future = thread.submit(work)
+    thread.shutdown(wait=False)
+    return future.result
 
 
 def _fetched(results: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ import numpy as np
 from jaxrl.callbacks import run_raising_host_errors
 from jaxrl.training.abstract import abstract_env
 from jaxrl.training.chunk import Budget, Totals, metric_names, run_chunk
-from jaxrl.training.ensemble import Ensemble
+from jaxrl.training.ensemble import Ensemble, in_background
 from jaxrl.training.keys import pack
 from jaxrl.training.loop import advance, collect
 from jaxrl.training.stacking import over_runs, select
@@ -30,7 +29,7 @@ class Program(Ensemble):
     """Trains an ensemble. A state is either as saved, on the host, or `placed` on the devices."""
 
     compiled: Any = None
-    _compiling: Future[Any] | None = None
+    _compiling: Callable[[], Any] | None = None
     _window: Trajectory | None = None  # what the collector kept of the latest chunk
 
     @functools.cached_property
@@ -110,9 +109,7 @@ class Program(Ensemble):
         with self._timed():
             blank = jax.tree.map(lambda x: np.zeros((self.runs, *x.shape), x.dtype), self.template)
             totals = Totals.empty(self.runs, len(self.metric_names))
-            compiler = ThreadPoolExecutor(1)
-            self._compiling = compiler.submit(self._lowered(self.place(blank), totals))
-            compiler.shutdown(wait=False)
+            self._compiling = in_background(self._lowered(self.place(blank), totals))
 
     def compile(self, placed: TrainState, totals: Totals) -> None:
         """Compiles the chunk, if that is still to do."""
@@ -126,7 +123,7 @@ class Program(Ensemble):
                 jax.block_until_ready(program(self.held(placed), *arguments))
                 self.compiled = program
             elif self._compiling:
-                self.compiled = self._compiling.result()
+                self.compiled = self._compiling()
             else:
                 self.compiled = self._lowered(placed, totals)()
 

@@ -38,6 +38,8 @@ class Tuning:
 
 
 PLAIN = Tuning()
+# It compiles the initialisation in a fifth of the time, but jax 0.11 no longer has it.
+_OLD_GENERATOR = [("xla_cpu_use_fusion_emitters", False)] * (jax.__version_info__ < (0, 11))
 _EVERYWHERE = Tuning(narrow=8, flat_weights=True, early_resets=True)
 _ACCELERATOR = _EVERYWHERE.replace(packed_rollouts=True, log_depth=True, reset_work=2**28)
 _BY_PLATFORM = {
@@ -56,7 +58,7 @@ _BY_PLATFORM = {
             # between threads.
             ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"),
         ),
-        one_off_options=(("xla_backend_optimization_level", 0),),
+        one_off_options=(("xla_backend_optimization_level", 0), *_OLD_GENERATOR),
     ),
     "gpu": _ACCELERATOR.replace(
         summed_products=True,

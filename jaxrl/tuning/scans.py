@@ -68,6 +68,21 @@ def running_sums(terms: Array, decay: ArrayLike, cut: Array, reverse: bool = Fal
     return jax.lax.scan(step, start, (terms, cut), reverse=reverse)[1]
 
 
+def linear_recurrence(start: Array, decay: Array, terms: Array) -> Array:
+    """Solves y[t] = terms[t] + decay[t] * y[t - 1], from y[-1] = `start`."""
+
+    def step(before: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        return (row[1] + row[0] * before,) * 2
+
+    def combine(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+        return earlier[0] * later[0], later[1] + later[0] * earlier[1]
+
+    if not current().log_depth:
+        return scan(step, start, (decay, terms), len(terms), 1)[1]
+    decays, sums = jax.lax.associative_scan(combine, (decay, terms))
+    return sums + decays * start
+
+
 def episode_sums(
     carried: Array, terms: Array, ends: Array, decay: ArrayLike = 1.0
 ) -> tuple[Array, Array]:

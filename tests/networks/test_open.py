@@ -10,9 +10,11 @@ import jaxrl
 from jaxrl.agents import A2C, PPO, PQN, SAC
 from jaxrl.networks.heads import PolicyHead, ValueHead
 from jaxrl.networks.memory import OwnCore
+from jaxrl.networks.mingru import MinGRU
 from jaxrl.networks.torsos import Torso
 from jaxrl.networks.towers import ActorCriticNetwork, Tower
 from jaxrl.testing import Contract
+from jaxrl.tuning.choice import default_for, using
 from tests.probes import Clock
 from tests.test_docs import examples
 from tests.tiny import ROOT
@@ -35,6 +37,28 @@ class OfAPart(Contract):
 
 class TestCell(OfAPart):
     agent = manual["with_cell"].replace(**SMALL)
+
+
+class TestMinGRU(OfAPart):
+    agent = PPO(**SMALL, memory="mingru", memory_size=8)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_mingru_over_a_window_follows_its_equations_step_by_step(platform):
+    rng, core = np.random.default_rng(0), MinGRU(3)
+    x, first = rng.normal(size=(11, 3)).astype("f"), np.isin(np.arange(11), [4, 5, 9])
+    memory = tuple(rng.normal(size=(2, 3)).astype("f"))
+    with using(default_for(platform)):
+        (end, outputs), variables = jax.jit(core.init_with_output)(KEY, memory, x, first)
+    hidden = list(memory)
+    for row, is_first, found in zip(x, first, outputs, strict=True):
+        for layer, dense in enumerate(variables["params"].values()):
+            gate, candidate = np.split(row @ dense["kernel"] + dense["bias"], 2)
+            z = 1 if is_first else 1 / (1 + np.exp(-gate - np.linspace(1, -4, 3)))
+            row = row + (0 if is_first else 2 * hidden[layer])
+            hidden[layer] = (1 - z) * hidden[layer] + z * candidate
+        np.testing.assert_allclose(found, row, atol=1e-5)
+    np.testing.assert_allclose(end, hidden, atol=1e-5)
 
 
 class TestAttention(OfAPart):

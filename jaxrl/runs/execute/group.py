@@ -1,6 +1,7 @@
 """Trains one group chunk by chunk, and does the host's work between chunks."""
 
 import functools
+import importlib
 import io
 import math
 import time
@@ -147,6 +148,8 @@ class Group:
         program.budget = Budget.of(progress.stage_start, valid_steps)
         if (every := settings.eval_every) and not progress.update:
             self._log(states, names, active, active, math.nan)  # while the chunk compiles
+        if program is self.stages[-1][1] and not program.on_host:
+            self._prepare_the_end(program)
         program.compile(states.placed, progress.device_totals(names))
         progress.compile_seconds += program.compile_seconds
         pace, seconds, logged_steps, stop = 1, 0.0, states.env_steps.sum(), 0
@@ -183,6 +186,17 @@ class Group:
             )
         self._save(states)
         return not stop
+
+    def _prepare_the_end(self, program: Program) -> None:
+        """While the chunk compiles, this thread has time for what the end of the run needs."""
+        progress, limit = self.progress, self.settings.eval_max_length
+        for greedy in (False, True):
+            program.evaluator(progress.latest, progress.healthy, self.episodes, greedy, limit)
+        if self.session.logs is not None:
+            importlib.import_module("matplotlib.backends.backend_agg")
+            importlib.import_module("matplotlib.figure")
+            if self.settings.tensorboard:
+                importlib.import_module("tensorboardX")
 
     def _run_chunk(
         self, states: DeviceStates, names: list[str], active: np.ndarray, span: Span
