@@ -34,6 +34,7 @@ CPU = {
     "minatar": Workload("Breakout-MinAtar", 64, 128, 8, 1, 6, "relu"),
     "acrobot": Workload("Acrobot-v1", 8, 128, 4, 1, 80),
     "small": Workload("Pendulum-v1", 8, 32, 8, 1, 160),
+    "mountain": Workload("MountainCar-v0", 24, 64, 4, 1, 50),
     "pqn": Workload("CartPole-v1", 32, 32, 8, 1, 80, "relu", "pqn"),
     "sac": Workload("Pendulum-v1", 16, 1, 16, 1, 80, "relu", "sac"),
     "sac-small": Workload("Pendulum-v1", 16, 1, 16, 1, 80, "relu", "sac", 2**11),

@@ -155,7 +155,7 @@ def test_no_gradient_passes_between_the_policy_and_the_module():
 def test_which_losses_train_the_encoder(detach):
     @jax.jit
     def moves_encoder(agent):
-        grads = jax.grad(lambda p: agent.loss(SPEC, None, p, BATCH)[0])(module(start()))
+        grads = jax.grad(lambda p: agent.loss(SPEC, p, BATCH)[0])(module(start()))
         return optax.tree.norm(grads["encoder"]) > 0
 
     start()

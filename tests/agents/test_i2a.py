@@ -330,7 +330,9 @@ def test_a2c_gets_the_same_maze_frames_and_settings_as_i2a(preset):
     a2c, i2a = (resolve(name, "MiniPacman-hunt", preset=preset) for name in ("a2c", "i2a"))
     stages = i2a.make_agent({}).stages(i2a.run.steps)
     for_boxes = {"initial_std": 1.0, "scale_actions": False}
-    assert a2c.make_agent({}) == stages[0].agent.replace(**for_boxes)
+    assert (
+        vars(a2c.make_agent({})) | {"owner": stages[-1].agent} == vars(stages[0].agent) | for_boxes
+    )
     assert a2c.make_env({}) == i2a.make_env({})
     assert a2c.run.steps == sum(stage.steps for stage in stages)
 

@@ -246,9 +246,7 @@ def test_padding_is_not_counted():
     agent = IC3Net(hidden_size=2, num_envs=8, rollout_length=20)
     state = AgentState(env.spec, {"model": Model(weights(agent, env.spec), None)})
     each = collector_for(env)
-    collect = jax.jit(
-        lambda: each.collect(agent, state, each.start(agent, KEY, np.arange(8)), KEY, 0)
-    )
+    collect = jax.jit(lambda: each.collect(agent, state, each.start(agent, KEY), KEY, 0))
     played = jax.tree.map(np.asarray, collect()[1])
     assert played.steps.first[::10].all()
     assert played.ended.sum() == 16

@@ -1,6 +1,5 @@
 import chex
 import jax
-import pytest
 
 import jaxrl
 from jaxrl.agents import A2C, IMPALA
@@ -24,10 +23,10 @@ def test_with_no_lag_it_is_a2c():
     chex.assert_trees_all_close(*states, atol=1e-6)
 
 
-def test_an_override_that_it_would_never_call_is_refused():
+def test_an_override_of_the_advantages_is_used():
     class Mine(IMPALA):
         def advantages(self, trajectory, values):
-            return values[1:], values[1:]
+            return 0 * values[1:], super().advantages(trajectory, values)[1]
 
-    with pytest.raises(jaxrl.BadInput, match="V-trace's"):
-        jaxrl.init(Mine(), ENV, jax.random.key(0))
+    metrics = jaxrl.train(Mine(**SMALL), ENV, jax.random.key(0), 24)[1]
+    assert metrics["policy_loss"] == 0 < metrics["value_loss"]

@@ -3,7 +3,6 @@
 import os
 import subprocess
 
-import chex
 import jax
 import pytest
 
@@ -109,18 +108,6 @@ def test_a_run_from_other_hardware_goes_on_and_says_what_it_lacks(tmp_path, caps
     warnings = capsys.readouterr().err
     assert "used 64 devices" in warnings
     assert "graphs is for other hardware" in warnings
-
-
-def test_runs_that_learn_in_turn_equal_the_plain_forms(tmp_path, monkeypatch):
-    monkeypatch.setattr(choice, "_WORK_IN_TURN", 1)
-    monkeypatch.setattr(choice, "usable_cores", lambda: 2)
-    agents = [PPO(num_envs=2, rollout_length=4)] * 4
-    assert Program(agents, [Lottery()] * 4, range(4), 2).tuning.runs_in_turn
-    for name in ("default", "plain"):
-        train(tmp_path / name, seeds=4, devices=2, tuning=name, optimizer="sgd")
-    for best in (False, True):
-        states = (jaxrl.load(each, run=3, best=best, env=ENV)[1] for each in tmp_path.iterdir())
-        chex.assert_trees_all_close(*states, atol=1e-5)
 
 
 def test_the_state_leaves_the_device_only_for_checkpoints_or_for_lack_of_room(

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 
 import jaxrl
 from jaxrl import BadInput
@@ -228,7 +229,12 @@ def test_format_1_migrates_to_the_very_state_that_it_held(name, tmp_path):
         archive.extractall(tmp_path)
     dump = format_1.read_arrays(tmp_path / "run/checkpoints/wave-0/4")
     held = sorted(x[0].tobytes() for name, x in dump.items() if name.startswith("latest."))
-    leaves = jax.tree.leaves(jaxrl.load(tmp_path / "run")[1])
+    state = jaxrl.load(tmp_path / "run")[1]
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: hasattr(node, "nu"))
+    # Format 1 held each moment as one vector.
+    leaves = jax.tree.leaves(
+        [[ravel_pytree(m)[0] for m in x] if hasattr(x, "nu") else x for x in nodes]
+    )
     assert sorted(np.asarray(x).tobytes() for x in leaves if x.size) == held
 
 

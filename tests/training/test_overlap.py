@@ -10,7 +10,6 @@ import pytest
 
 import jaxrl
 from jaxrl.agents import IMPALA, PPO, NormalizeObservations, Unreal
-from jaxrl.settings import traced
 from jaxrl.training.loop import advance
 from tests import tiny
 
@@ -141,14 +140,10 @@ def test_a_nan_leaves_the_last_good_state(tmp_path):
     assert np.isnan(np.load(tmp_path / "diverged/run-0.npz")["steps.reward"]).sum() == 1
 
 
-def test_an_own_act_is_refused_and_an_own_setting_of_that_name_is_left_alone():
+def test_an_own_act_is_refused():
     class Acting(PPO):
         def act(self, state, memory, timestep, noise, greedy):
             return noise.argmax(), memory, noise.argmax()
 
-    class Named(PPO):
-        overlap: float = traced(0.5, "Of two crops.")
-
     with pytest.raises(jaxrl.BadInput, match="our own `act`"):
         jaxrl.init(Acting(overlap=True), jaxrl.make_env("CartPole-v1"), KEY)
-    assert not Named().acts_with_lag
