@@ -30,6 +30,7 @@ TRIALS = 21
 CLASSIC = "ppo", "CartPole-v1", {"num_envs": 4, "rollout_length": 128}
 SMALL = "ppo", "Pendulum-v1", {"num_envs": 8, "rollout_length": 32, "minibatches": 8}
 WIDE = "ppo", "CartPole-v1", {"num_envs": 512, "rollout_length": 64, "minibatches": 8}
+SPLIT = "ppo", "Acrobot-v1", {"num_envs": 8, "rollout_length": 128, "devices": 2}
 GRU = "ppo", "CartPole-v1", {"memory": "gru"}
 CONV = "ppo", "Breakout-MinAtar", {"torso": "conv", "num_envs": 16, "rollout_length": 16}
 
@@ -46,6 +47,7 @@ TRICKS = {
         "flat weights": (SMALL, {"flat_weights": False}),
         "transposed gradients": (WIDE, {"transposed_gradients": False}),
         "shuffle": (WIDE, ("jaxrl.tuning.fitting.permutations", sorting_shuffle)),
+        "one exchange": (SPLIT, ("jaxrl.tuning.fitting.sum_over_devices", jax.lax.psum)),
         "tanh": (WIDE, {"rational_tanh": False}),
         "early resets": (CLASSIC, {"early_resets": False}),
         "sliced convolutions": (CONV, {"sliced_convolutions": False}),

@@ -151,7 +151,7 @@ def _averaged(tree: PyTree, mask: Any, axis_name: str | None) -> PyTree:
     if axis_name is None:
         return tree
     count = jnp.float32(1) if mask is None else mask.sum(dtype=jnp.float32)
-    sums, count = jax.lax.psum((optax.tree.scale(count, tree), count), axis_name)
+    sums, count = fitting.sum_over_devices((optax.tree.scale(count, tree), count), axis_name)
     return jax.tree.map(lambda x: x / jnp.maximum(count, 1), sums)
 
 

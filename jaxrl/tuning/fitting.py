@@ -1,4 +1,4 @@
-"""Fast forms of what `fit` does: shuffling, and stepping the weights as one flat vector."""
+"""Fast forms of what `fit` does: shuffling, summing over devices, and stepping flat weights."""
 
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +40,12 @@ def flat_layout(optimizer: Any, weights: Any, steps: int) -> tuple[Callable[[Any
         )
 
     return join, lambda tree: jax.tree.map(lambda x: unravel(x) if x.ndim else x, tree)
+
+
+def sum_over_devices(tree: Any, axis_name: str) -> Any:
+    """`jax.lax.psum` in one exchange. A CPU's devices would wait for each other for each array."""
+    vector, unravel = ravel_pytree(tree)
+    return unravel(jax.lax.psum(vector, axis_name))
 
 
 def permutations(key: Array, count: int, size: int) -> Array:
