@@ -115,7 +115,8 @@ def footprint(agent: Agent, env: Env, state: TrainState, runs: int = 1, memories
     A generous guess from the shapes serves where `runs` such runs fit with room to spare. Otherwise
     the update is compiled, and the compiler is asked. `env` is from `abstract_env`.
     """
-    check_fits(2 * size_in_bytes(state) // memories, agent, env, state)
+    margin = size_in_bytes(replays_in(state)) // 2  # a run's peak is up to 2.5 times its replay
+    check_fits((2 * size_in_bytes(state) + margin) // memories, agent, env, state)
     spec = env.spec
     rows = math.prod(agent.batch_shape(spec)) * (spec.agents or 1)
     widths = sum(x.shape[-1] for x in weights_of(state.agent.shared) if x.shape)
@@ -124,6 +125,6 @@ def footprint(agent: Agent, env: Env, state: TrainState, runs: int = 1, memories
     if 2 * runs * needed > device_memory() * memories:
         shapes = jax.eval_shape(lambda *x: x, agent, env, state)
         update = jax.jit(lambda *x: advance(*x, jnp.float32(0), None)[:2])
-        needed = program_bytes(update.lower(*shapes).compile())
+        needed = program_bytes(update.lower(*shapes).compile()) + margin
         check_fits(needed // memories, agent, env, state)
     return needed
