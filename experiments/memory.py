@@ -13,7 +13,7 @@ import jaxrl
 from jaxrl.runs.config.layers import resolve
 from jaxrl.runs.execute.benchmark import Stopwatch, plan_trials
 
-KINDS, SEEDS = ("gru", "mingru"), (100, 101, 102)
+KINDS, SEEDS = ("gru", "mingru"), (100,)
 SHAPES = {
     "defaults": {},
     "16 x 128": {"num_envs": 16, "rollout_length": 128},

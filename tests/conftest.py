@@ -41,7 +41,7 @@ def _free_compiled_programs():
 # Markers that go by a test's place, or by a name that it inherits.
 _MARKED = {
     "suites": ("tests/suites/",),
-    "learning": ("::test_it_learns_the_best_action", "::test_it_learns_to_remember"),
+    "learning": ("::test_it_learns_the_best_action",),
     "quick": (
         *("jaxrl/", "tests/losses/", "tests/learning/", "tests/envs/tasks/", "test_distributions"),
         *("test_settings.py", "test_config.py", "test_schema.py"),

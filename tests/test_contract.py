@@ -97,9 +97,7 @@ def test_the_probe_pays_only_the_action_that_its_observation_names(action, one, 
     @jax.jit
     def rewards(probe):
         pairs = [(cue, jnp.array(x)) for cue in jnp.array([False, True]) for x in (one, other)]
-        return jnp.stack(
-            [probe.step((cue, jnp.array(False)), x, None, 0)[1].reward for cue, x in pairs]
-        )
+        return jnp.stack([probe.step(*pair, None, 0)[1].reward for pair in pairs])
 
     assert rewards(Probe(Quiz(action), 0.0)).tolist() == [1, 0, 0, 1]
     assert rewards(Probe(Quiz(action), 1.0)).tolist() == [0, 1, 1, 0]

@@ -15,6 +15,7 @@ import numpy as np
 from jaxrl.agents import PQN
 from jaxrl.agents.actor_critic import PolicyLearner
 from jaxrl.learning.fit import weights_of
+from jaxrl.learning.replay import replays_in
 from jaxrl.testing import effects, saved
 from jaxrl.testing.case import Case, as_arrays, is_equal, is_refused
 from jaxrl.testing.probe import PASS_MARK, probe_scores
@@ -40,7 +41,6 @@ class Contract:
         tested_elsewhere: Settings that do nothing in this case.
         learner: Plays the probe in place of `agent`, if that is too small or slow to learn.
         learning_steps: The most steps that learning the probe may take.
-        remembers: If the agent has memory, check that it learns to recall an observation.
         ignores_units: Also check that rewards, observations and actions in other units change
             nothing.
     """
@@ -51,7 +51,6 @@ class Contract:
     tested_elsewhere: ClassVar[Collection[str]] = ()
     learner: ClassVar[Agent | None] = None
     learning_steps: ClassVar[int] = 100_000
-    remembers: ClassVar[bool] = True
     ignores_units: ClassVar[bool] = False
 
     def replayed_memory(self, state: AgentState, window: Trajectory) -> PyTree:
@@ -94,18 +93,6 @@ class Contract:
             f"{scores[1]:.2f} on two one-step tasks, but needs {PASS_MARK} on both. The best is 1, "
             "and ignoring the observation gives at most 0.5. Check the sign and the gradient of "
             "the loss. If the agent is only slow, raise `learning_steps` or give a `learner`."
-        )
-
-    def test_it_learns_to_remember(self) -> None:
-        agent, env = self.learner or self.agent, self.case().env
-        if not (self.remembers and jax.tree.leaves(self.case().updates[0].window.start_memory)):
-            raise SkipTest("The agent has no memory of observations.")
-        scores = probe_scores(agent, env, self.learning_steps, delayed=True)
-        assert all(score >= PASS_MARK for score in scores), (
-            f"The agent has memory, but scores {scores[0]:.2f} and {scores[1]:.2f} where it must "
-            f"recall the previous observation, and needs {PASS_MARK}. Learning must see each "
-            "environment's rows in order, so shuffle whole environments and never single rows. "
-            "If the memory serves something else, set `remembers = False`."
         )
 
     def test_every_float_setting_changes_the_result(self) -> None:
@@ -172,6 +159,31 @@ class Contract:
             replayed = self.replayed_memory(acting_state(before), window)
             with _explained("Learning and acting differ in memory. Clear it on `first` rows."):
                 chex.assert_trees_all_close(replayed, window.end_memory, **_CLOSE)
+
+    def test_learning_keeps_each_environments_rows_together(self) -> None:
+        """With memory, the order of the environments matters only if their rows are mixed."""
+        case = self.case()
+        before, window, _, _ = case.updates[-1]
+        if not jax.tree.leaves(window.start_memory) or replays_in(before):
+            raise SkipTest("The agent has no memory, or draws from a replay.")
+
+        @jax.jit
+        def learned(shift: int) -> PyTree:
+            def rolled(tree: PyTree, axis: int) -> PyTree:
+                return jax.tree.map(lambda x: jnp.roll(x, shift, axis), tree)
+
+            memories = {x: rolled(getattr(window, x), 0) for x in ("start_memory", "end_memory")}
+            other = rolled(window.replace(**dict.fromkeys(memories)), 1).replace(**memories)
+            state = before.agent.replace(per_env=rolled(before.agent.per_env, 0))
+            return weights_of(
+                case.agent.learn(state, other, jax.random.key(0), 0.5, None)[0].shared
+            )
+
+        with _explained(
+            "Learning mixes the rows of several environments, though the agent has memory. Unroll "
+            "each from its own start_memory, and shuffle whole environments, never single rows."
+        ):
+            _assert_same_change(learned(1), learned(0), weights_of(before.agent.shared))
 
     def test_idle_rows_teach_nothing(self) -> None:
         case = self.case()

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl import spaces
-from jaxrl.settings import opaque, static, traced
+from jaxrl.settings import opaque, traced
 from jaxrl.training import init, iterate
 from jaxrl.training.trainer import iterations_for
 from jaxrl.types import Agent, Env, PyTree, Spec, TimeStep, TrainState
@@ -19,14 +19,13 @@ _ROUND_STEPS = 600  # over which a score is averaged
 
 
 class Probe(Env):
-    """The observation is all low or all high, and the action must say which.
+    """One step: the observation is all low or all high, and the action must say which.
 
     The best action pays 1. Rows are laid out as those of `like`, so any agent of its can play.
     """
 
     like: Env = opaque()
     flipped: float = traced(0.0, "1 makes the opposite action the best.")
-    delayed: bool = static(False, "The action counts one step later, when the observation is low.")
 
     @property
     def spec(self) -> Spec:
@@ -34,18 +33,17 @@ class Probe(Env):
 
     def reset(self, key: Array, progress: ArrayLike) -> tuple[PyTree, TimeStep]:
         cue = jax.random.bernoulli(key)
-        return (cue, jnp.array(self.delayed)), self.row(cue)
+        return cue, self.row(cue)
 
     def step(
         self, state: PyTree, action: Array, key: Array, progress: ArrayLike
     ) -> tuple[PyTree, TimeStep]:
-        (cue, waits), (low, high) = state, _two_values(self.spec.action)
-        row = self.row(cue & ~waits)
-        best = jnp.where(cue != (self.flipped > 0.5), high, low)
+        row, (low, high) = self.row(state), _two_values(self.spec.action)
+        best = jnp.where(state != (self.flipped > 0.5), high, low)
         miss = jnp.minimum(jnp.abs(action - best) / np.where(high > low, high - low, 1), 1)
         reward = 1 - miss.reshape(*row.reward.shape, -1).mean(-1, jnp.float32)
-        flags = {"first": ~row.first, "last": ~waits, "terminated": row.terminated | ~waits}
-        return (cue, jnp.array(False)), row.replace(reward=reward * ~waits, **flags)
+        ended = {"first": ~row.first, "last": ~row.last, "terminated": ~row.terminated}
+        return state, row.replace(reward=reward, **ended)
 
     def row(self, cue: Array) -> TimeStep:
         def shown(space: spaces.Space, blank: Array) -> Array:
@@ -64,12 +62,12 @@ class Probe(Env):
         )
 
 
-def probe_scores(agent: Agent, env: Env, steps: int, delayed: bool = False) -> list[float]:
+def probe_scores(agent: Agent, env: Env, steps: int) -> list[float]:
     """The mean rewards on two opposite probes, once both pass or else after `steps`.
 
     The two runs share a seed, so weights that move without regard to reward cannot pass both.
     """
-    probes = [Probe(env, flipped, delayed) for flipped in (0.0, 1.0)]
+    probes = [Probe(env, flipped) for flipped in (0.0, 1.0)]
     total, each = (iterations_for(agent, env, count) for count in (steps, _ROUND_STEPS))
 
     @jax.jit

@@ -59,7 +59,6 @@ FITTING += ["event_weight", "exploration"]
 
 
 class TestContract(Contract):
-    remembers = False  # its memory serves the model
     ignores_units = True
     agent = AGENT
     env = ENV

@@ -103,8 +103,15 @@ def contract(agent, **others):
 
 
 @pytest.mark.learning
-def test_a_core_that_comes_through_methods_remembers_and_a_shuffled_one_is_caught(monkeypatch):
-    contract(ThroughMethods(**SMALL)).test_it_learns_to_remember()
+@pytest.mark.parametrize(("agent", "length"), [(ThroughMethods(), 5), (PPO(memory="mingru"), 30)])
+def test_it_learns_to_remember(agent, length):
+    env = jaxrl.make_env("MemoryChain-bsuite", memory_length=length)
+    state, _ = jaxrl.train(agent, env, KEY, 150_000)
+    assert jaxrl.evaluate(agent, state, env, KEY, greedy=True)["return"].mean() > 0.9
+
+
+def test_a_core_whose_rows_are_shuffled_is_caught(monkeypatch):
+    contract(ThroughMethods(**SMALL)).test_learning_keeps_each_environments_rows_together()
 
     def single_rows(batch, memory):
         return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch), 0
@@ -112,7 +119,7 @@ def test_a_core_that_comes_through_methods_remembers_and_a_shuffled_one_is_caugh
     monkeypatch.setattr("jaxrl.agents.ppo.minibatched", single_rows)
     shuffled = type("Shuffled", (ThroughMethods,), {})(**SMALL)
     with pytest.raises(AssertionError, match="shuffle whole environments"):
-        contract(shuffled).test_it_learns_to_remember()
+        contract(shuffled).test_learning_keeps_each_environments_rows_together()
 
 
 def test_a_core_that_comes_through_methods_learns_from_the_probabilities_that_acted():

@@ -146,4 +146,4 @@ def test_an_own_act_is_refused():
             return noise.argmax(), memory, noise.argmax()
 
     with pytest.raises(jaxrl.BadInput, match="our own `act`"):
-        jaxrl.init(Acting(overlap=True), jaxrl.make_env("CartPole-v1"), KEY)
+        jaxrl.train(Acting(overlap=True), jaxrl.make_env("CartPole-v1"), KEY, 1)
