@@ -26,7 +26,7 @@ BENCHMARK |= {"learning_rate": 1e-3, "anneal_learning_rate": False, "initial_std
 # An agent and its steps.
 OURS = {
     "jaxrl, same work": (PPO(**BENCHMARK), 303_104),
-    "jaxrl, defaults": (PPO(), 100_000),
+    "jaxrl, defaults": (PPO(), 140_000),
 }
 
 Trial = Callable[[int], tuple[float, float]]  # a seed -> seconds, greedy return
