@@ -47,8 +47,8 @@ class PolicyLearner(ScalingLearner):
         raise NotImplementedError
 
     def initial_params(self, spec: Spec, key: Array) -> PyTree:
-        row = spaces.zeros(spec.obs, 1), jnp.ones(1, bool), None, 1.0
-        return module_state.init(self.network(spec), key, self.initial_memory(spec), *row)
+        row = spaces.zeros(self.member_spec(spec).obs, 1), jnp.ones(1, bool), None, 1.0
+        return module_state.init(self.network(spec), key, self.member_memory(spec), *row)
 
     def unroll(
         self, spec: Spec, params: PyTree, memory: PyTree, steps: TimeStep
@@ -83,6 +83,22 @@ class PolicyLearner(ScalingLearner):
             extras = WithLogProb(extras, policy.log_prob(sample)[0])
         return policy.action(sample)[0], memory, extras
 
+    def member_memory(self, spec: Spec) -> PyTree:
+        """One agent's part of `initial_memory`."""
+        memory = self.initial_memory(spec)
+        return memory if spec.agents is None else jax.tree.map(lambda x: x[0], memory.own)
+
+    def member_spec(self, spec: Spec) -> Spec:
+        """The environment as one agent has it."""
+        return spec if spec.agents is None else self._team(spec).spec
+
+    @property
+    def has_central_critic(self) -> bool:
+        return False
+
+    def _team(self, spec: Spec) -> TeamView:
+        return TeamView(spec, self.has_central_critic)
+
 
 class ActorCritic(PolicyLearner):
     """A policy and a value, each a torso, perhaps a recurrent core, and a head.
@@ -115,10 +131,6 @@ class ActorCritic(PolicyLearner):
     critic_module: Any = opaque(None)  # replaces the critic's torso, in place of `module`
     core: Any = opaque(None)  # replaces the recurrent core
     policy_head: Any = opaque(None)  # given the action space, makes the policy's head
-
-    @property
-    def has_central_critic(self) -> bool:
-        return False
 
     def check(self, spec: Spec, devices: int = 1) -> None:
         check_torso(spec.obs, self.torso)
@@ -153,21 +165,8 @@ class ActorCritic(PolicyLearner):
         memory = actor, () if self.shared_network else critic
         return memory if spec.agents is None else self._team(spec).memory(memory)
 
-    def member_memory(self, spec: Spec) -> PyTree:
-        """One agent's part of `initial_memory`."""
-        memory = self.initial_memory(spec)
-        return memory if spec.agents is None else jax.tree.map(lambda x: x[0], memory.own)
-
-    def member_spec(self, spec: Spec) -> Spec:
-        """The environment as one agent has it."""
-        return spec if spec.agents is None else self._team(spec).spec
-
     def seen(self, spec: Spec, window: Trajectory) -> Trajectory:
         return window if spec.agents is None else self._team(spec).window(window)
-
-    def initial_params(self, spec: Spec, key: Array) -> PyTree:
-        row = spaces.zeros(self.member_spec(spec).obs, 1), jnp.ones(1, bool), None, 1.0
-        return module_state.init(self.network(spec), key, self.member_memory(spec), *row)
 
     def noise(self, spec: Spec, key: Array) -> PyTree:
         one = (
@@ -215,9 +214,6 @@ class ActorCritic(PolicyLearner):
 
     def _hidden(self, spec: Spec) -> tuple[str, ...]:
         return privileged_entries(self, spec) + (GLOBAL,) * self.has_central_critic
-
-    def _team(self, spec: Spec) -> TeamView:
-        return TeamView(spec, self.has_central_critic)
 
 
 def privileged_entries(agent: Any, spec: Spec) -> tuple[str, ...]:
