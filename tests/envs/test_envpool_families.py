@@ -58,6 +58,17 @@ def test_vizdoom_in_a_process_of_its_own(tmp_path):
     )
 
 
+def test_vizdooms_games_need_not_race_to_make_their_folder(tmp_path, monkeypatch):
+    def first_game(*_, **__):
+        raise LookupError([path.name for path in tmp_path.iterdir()])
+
+    env = made(DOOM)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(envpool, "make_gymnasium", first_game)
+    with pytest.raises(LookupError, match="_vizdoom"):
+        env.open([1, 2])
+
+
 @pytest.mark.parametrize("task", TASKS.values())
 def test_rows_equal_envpools_own(task):
     env = made(task, max_episode_steps=3)

@@ -4,6 +4,7 @@ import contextlib
 import re
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -148,6 +149,9 @@ class EnvpoolEnv(HostEnv):
         # Being able to draw slows some tasks, so only a pool of one can, as a video needs.
         drawing = {"render_mode": "rgb_array"} if len(seeds) == 1 else {}
         arguments = {"num_envs": len(seeds), "seed": seeds, **drawing, **dict(self.config)}
+        if self.family.name == "ViZDoom":
+            # Each game would make this folder as it starts, and one that loses the race exits.
+            Path("_vizdoom").mkdir(exist_ok=True)
         with _explained(self.task):
             pool = _envpool().make_gymnasium(self.task, **arguments)
             actions = self.spec.constants["actions"]
