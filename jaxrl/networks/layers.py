@@ -1,5 +1,6 @@
 """Dense and convolutional layers with float32 weights, whose products run in `dtype`."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -27,12 +28,16 @@ def orthogonal(gain: float = 1.0) -> Callable[..., Array]:
 
     On a CPU a batched QR waits for the thread pool that it runs in, so two at once can deadlock.
     """
+    return functools.partial(_orthogonal, gain)
 
-    def initialize(key: Array, *shape_and_dtype: Any) -> Array:
-        draw = nn.initializers.orthogonal(gain)
-        return jax.custom_batching.sequential_vmap(lambda key: draw(key, *shape_and_dtype))(key)
 
-    return initialize
+# flax traces an initialiser whenever a layer is applied, to check shapes. `jit` keeps that trace.
+@functools.partial(jax.jit, static_argnums=(0, 2, 3))
+def _orthogonal(
+    gain: float, key: Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32
+) -> Array:
+    draw = nn.initializers.orthogonal(gain)
+    return jax.custom_batching.sequential_vmap(lambda key: draw(key, shape, dtype))(key)
 
 
 def affine(x: Array, kernel: Array, bias: Array, dtype: DTypeLike = jnp.float32) -> Array:
