@@ -24,6 +24,7 @@ class Tuning:
     early_resets: bool = False  # a window's resets are drawn before its scan
     skips: bool = False  # an instruction's padding and repeats are not read
     reset_work: int | None = None  # costly resets are made only when due, about this much at once
+    costly_reset: int = 20_000  # the numbers that such a reset computes, at least
     log_depth: bool = False  # of sums over time
     rollout_unroll: int = 1
     fit_unroll: int = 1
@@ -49,7 +50,8 @@ _BY_PLATFORM = {
         rational_tanh=True,
         skips=True,
         threads=True,
-        reset_work=2**17,
+        reset_work=2**19,
+        costly_reset=10_000,
         options=(
             ("xla_cpu_prefer_vector_width", 512),
             # Level 3 takes a quarter longer to compile, and gives no faster code.

@@ -18,7 +18,6 @@ from jaxrl.tuning.choice import current
 Reset = Callable[[Any, Array], Any]  # (what all environments share, [B] keys) -> [B] states
 
 _BYTES, _WINDOW_BYTES = 256, 16 * 2**20
-_COSTLY = 20_000  # numbers computed for one reset
 _OPERATION = 16  # what an operation costs beside its numbers
 _TRIPS = 4  # assumed of a `while_loop`
 
@@ -36,7 +35,7 @@ def group_size(reset: Reset, shared: Any, keys: Array) -> int | None:
     if (budget := current().reset_work) is None:
         return None
     work = _work(jax.make_jaxpr(reset)(shared, keys[:1]).jaxpr)
-    return max(1, min(len(keys) // 16, budget // work)) if work >= _COSTLY else None
+    return max(1, min(len(keys) // 16, budget // work)) if work >= current().costly_reset else None
 
 
 def choose(where: Array, chosen: Any, others: Any) -> Any:
