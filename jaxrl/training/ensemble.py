@@ -47,7 +47,7 @@ class Ensemble:
         self.compile_seconds = 0.0
         rows = self.runs * math.prod(agents[0].batch_shape(envs[0].spec))
         self.tuning = for_program(rows, self.devices)
-        self._evaluators: dict[tuple[int, int, bool, int], Callable[..., Any]] = {}
+        self._evaluators: dict[tuple[int, int, int], Callable[..., Any]] = {}
 
     @functools.cached_property
     def template(self) -> TrainState:
@@ -76,18 +76,21 @@ class Ensemble:
         self, state: TrainState, chosen: np.ndarray, episodes: int, greedy: bool, limit: int
     ) -> dict[str, np.ndarray]:
         """[chosen runs, episodes] figures of fresh episodes, which depend on seed and state."""
-        program, arguments = self.evaluator(state, chosen, episodes, greedy, limit)
-        return select(_fetched(program()(*arguments)), slice(np.count_nonzero(chosen)))
+        program, arguments = self.evaluator(state, chosen, episodes, limit)
+        return select(_fetched(program()(greedy, *arguments)), slice(np.count_nonzero(chosen)))
 
     def evaluator(
-        self, state: TrainState, chosen: np.ndarray, episodes: int, greedy: bool, limit: int
+        self, state: TrainState, chosen: np.ndarray, episodes: int, limit: int
     ) -> tuple[Callable[[], Any], Any]:
         """Starts compiling `evaluate`'s program on another thread. Gives a call that waits for
-        it, and its arguments."""
+        it, and the program's arguments after `greedy`."""
 
-        def one(agent: Agent, env: Env, key: Any, state: TrainState) -> dict[str, jax.Array]:
+        def one(greedy: Any, agent: Agent, env: Env, key: Any, state: TrainState) -> Any:
             key = jax.random.fold_in(key, state.updates)
             return evaluate(agent, state, env, key, episodes, greedy=greedy, max_length=limit)
+
+        def each(greedy: Any, *arguments: Any) -> dict[str, jax.Array]:
+            return over_runs(functools.partial(one, greedy), size)(*arguments)
 
         # Filled up to a power of 4, any number of runs takes one of a few programs.
         runs = np.flatnonzero(chosen)
@@ -95,9 +98,9 @@ class Ensemble:
         everything = self.agents, self.envs, self.keys, state.with_per_env(None)
         arguments = select(everything, np.resize(runs, size))
         if self.on_host:
-            return lambda: over_runs(one, size), arguments
-        if (kind := (size, episodes, greedy, limit)) not in self._evaluators:
-            lowered = jax.jit(over_runs(one, size)).lower(*arguments)
+            return lambda: each, arguments
+        if (kind := (size, episodes, limit)) not in self._evaluators:
+            lowered = jax.jit(each).lower(False, *arguments)
             options = compiler_options()
             self._evaluators[kind] = in_background(functools.partial(lowered.compile, options))
         return self._evaluators[kind], arguments

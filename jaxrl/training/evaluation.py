@@ -53,7 +53,7 @@ def evaluate(
     key: Array,
     episodes: int = 128,
     *,
-    greedy: bool = False,
+    greedy: bool | Array = False,
     max_length: int = MAX_LENGTH,
 ) -> dict[str, Array]:
     """Plays fresh episodes, and changes nothing in `state`.
@@ -61,7 +61,8 @@ def evaluate(
     It can be jitted and vmapped, unless the environment runs on the host.
 
     Args:
-        greedy: Take the most likely action instead of sampling.
+        greedy: Take the most likely action instead of sampling. If it is traced, one compiled
+            program serves for both.
         max_length: An episode that has not ended after this many steps counts as it stands.
 
     Returns:
@@ -140,13 +141,16 @@ def begin(agent: Agent, env: Env, key: Array, episodes: int, trained: PyTree) ->
 
 
 def proceed(
-    agent: Agent, state: AgentState, env: Env, games: Games, key: Array, greedy: bool
+    agent: Agent, state: AgentState, env: Env, games: Games, key: Array, greedy: Any
 ) -> tuple[Games, Array, PyTree]:
     """One step of every episode. Also returns the actions and extras, for a video."""
     (_, before), memory, figures, over, time = games
-    action, memory, extras, step_keys = _decide(
-        agent, state, env, memory, before, key, time, greedy
-    )
+    decide = functools.partial(_decide, agent, state, env, memory, before, key, time)
+    if isinstance(greedy, jax.core.Tracer):  # no video is made then, so the extras are dropped
+        modes = (lambda mode=mode: (*decide(mode)[:3], ()) for mode in (True, False))
+        action, memory, step_keys, extras = jax.lax.cond(greedy, *modes)
+    else:
+        action, memory, step_keys, extras = decide(greedy)
     play = collector_for(env).step(games.play, action, step_keys, 1.0)
     extras = extras.extras if isinstance(extras, WithLogProb) else extras
     return Games(play, memory, *_count(figures, over, time, before, play[1])), action, extras
@@ -162,11 +166,12 @@ def _decide(
     key: Array,
     time: Array,
     greedy: bool,
-) -> tuple[Array, PyTree, PyTree, Array]:
+) -> tuple[Array, PyTree, Array, PyTree]:
     key = jax.random.fold_in(keys.branch(keys.from_user(key), Use.STEP), time)
     indices = jnp.arange(len(timestep.last))
     drawn = noise(agent, env, keys.per_env(key, Use.ACT, indices))
-    return *act(agent, state, memory, timestep, drawn, greedy), keys.per_env(key, Use.STEP, indices)
+    action, memory, extras = act(agent, state, memory, timestep, drawn, greedy)
+    return action, memory, keys.per_env(key, Use.STEP, indices), extras
 
 
 @jax.jit
@@ -189,9 +194,10 @@ def _kept(env: Env, state: TrainState) -> PyTree:
 
 
 def _played(
-    agent: Agent, state: TrainState, env: Env, key: Array, episodes: int, greedy: bool, limit: int
+    agent: Agent, state: TrainState, env: Env, key: Array, episodes: int, greedy: Any, limit: int
 ) -> Games:
-    play, weights = _compiled(env, _play, (5, 6)), state.agent.replace(per_env=None)
+    static = (5,) if isinstance(greedy, jax.core.Tracer) else (5, 6)
+    play, weights = _compiled(env, _play, static), state.agent.replace(per_env=None)
     return play(agent, weights, env, _kept(env, state), key, episodes, greedy, limit)
 
 
@@ -202,7 +208,7 @@ def _play(
     kept: PyTree,
     key: Array,
     episodes: int,
-    greedy: bool,
+    greedy: Any,
     limit: int,
 ) -> Games:
     def step(games: Games) -> Games:

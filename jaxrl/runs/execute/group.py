@@ -190,8 +190,7 @@ class Group:
     def _prepare_the_end(self, program: Program) -> None:
         """While the chunk compiles, this thread has time for what the end of the run needs."""
         progress, limit = self.progress, self.settings.eval_max_length
-        for greedy in (False, True):
-            program.evaluator(progress.latest, progress.healthy, self.episodes, greedy, limit)
+        program.evaluator(progress.latest, progress.healthy, self.episodes, limit)
         if self.session.logs is not None:
             importlib.import_module("matplotlib.backends.backend_agg")
             importlib.import_module("matplotlib.figure")
