@@ -24,12 +24,13 @@ if TYPE_CHECKING:
     from jaxrl.envs import make_env
     from jaxrl.envs.check import check_env
     from jaxrl.errors import BadInput
-    from jaxrl.runs import load
+    from jaxrl.runs import Policy, load
     from jaxrl.training import evaluate, init, iterate, train
 
 __version__ = "0.2.0"
 __all__ = [
     "BadInput",
+    "Policy",
     "agents",
     "check_env",
     "distributions",
@@ -52,6 +53,7 @@ __all__ = [
 
 _HOMES = {
     "BadInput": "errors",
+    "Policy": "runs",
     "check_env": "envs.check",
     "evaluate": "training",
     "init": "training",

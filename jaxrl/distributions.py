@@ -6,7 +6,7 @@ that a saturated tanh is never inverted. Narrower floats are widened to float32 
 """
 
 import math
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -146,6 +146,15 @@ class Gaussian(NamedTuple):
         sample = half_low + half_high + (half_high - half_low) * sample
         return jnp.clip(sample, low, high)
 
+    def sample_of(self, action: Array) -> Array:
+        """The reverse of `action`, for an action that is first clipped to the bounds."""
+        low, high = (jnp.ravel(jnp.asarray(x, jnp.float32)) for x in (self.low, self.high))
+        action = jnp.clip(action.reshape(self.mean.shape), low, high)
+        bounded = (self.stretch | self.squash) & jnp.isfinite(low) & jnp.isfinite(high)
+        half_low, half_high = jnp.where(bounded, low, -1) / 2, jnp.where(bounded, high, 1) / 2
+        sample = (action - half_low - half_high) / jnp.where(low < high, half_high - half_low, 1)
+        return jnp.arctanh(jnp.clip(sample, -0.999, 0.999)) if self.squash else sample
+
     def log_prob(self, sample: Array) -> Array:
         """The log-density of the sample; when squashing, that of its tanh."""
         sample, log_std = at_least_float32(sample), at_least_float32(self.log_std)
@@ -183,6 +192,10 @@ class Joint(NamedTuple):
         choices, numbers = self._split(sample)
         return _joined(choices, self.continuous.action(numbers))
 
+    def sample_of(self, action: Array) -> Array:
+        choices, numbers = self._split(action)
+        return _joined(choices, self.continuous.sample_of(numbers))
+
     def log_prob(self, sample: Array) -> Array:
         choices, numbers = self._split(sample)
         return self.discrete.log_prob(choices.astype(jnp.int32)) + self.continuous.log_prob(numbers)
@@ -196,6 +209,15 @@ class Joint(NamedTuple):
 
 def _joined(choices: Array, numbers: Array) -> Array:
     return jnp.concatenate([choices.astype(numbers.dtype), numbers], -1)
+
+
+def first_row(policy: Any) -> Any:
+    """A distribution over one row, without that leading axis. A Gaussian's bounds have none."""
+    if isinstance(policy, Gaussian):
+        return policy._replace(mean=policy.mean[0], log_std=policy.log_std[0])
+    if isinstance(policy, Joint):
+        return Joint(*map(first_row, policy))
+    return jax.tree.map(lambda x: x[0], policy)
 
 
 # Ours can also be `perturbed` with noise that was drawn beforehand.

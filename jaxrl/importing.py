@@ -26,6 +26,14 @@ def import_named(name: str, kind: str) -> Any:
     return getattr(module, attribute)
 
 
+def require(extra: str, what: str, *modules: str) -> None:
+    """Raises `BadInput` unless the modules of an extra are installed."""
+    if not all(map(importlib.util.find_spec, modules)):
+        raise BadInput(
+            f"{what} needs the extra {extra}: pip install '.[{extra}]' in jaxrl's source."
+        )
+
+
 def submodule(package: str, name: str) -> ModuleType:
     """For a package's `__getattr__`, so that a dotted name works after `import jaxrl` alone."""
     if name.startswith("_") or not importlib.util.find_spec(f"{package}.{name}"):

@@ -116,6 +116,11 @@ def sizes_of(space: Space) -> tuple[int, ...]:
     return (space.n,) if isinstance(space, Discrete) else space.sizes
 
 
+def nan_unless_choice(x: Any, sizes: tuple[int, ...], xp: Any) -> Any:
+    """[..., len(sizes)] floats, with NaN for each that is no whole number below its size."""
+    return xp.where((x == xp.round(x)) & (x >= 0) & (x < np.array(sizes)), x, np.nan)
+
+
 def like(box: Box, shape: tuple[int, ...], dtype: DTypeLike, *bounds: ArrayLike) -> Box:
     """Another Box, whose images are laid out as in this one."""
     return Box(shape, dtype, *bounds, channels_first=box.channels_first)

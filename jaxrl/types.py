@@ -304,6 +304,18 @@ class Agent(Settings):
         """Acts in one environment; the loop vmaps it. Returns action, memory and extras."""
         raise NotImplementedError
 
+    def policy_and_value(
+        self, state: AgentState, memory: PyTree, timestep: TimeStep
+    ) -> tuple[Any, Array | None]:
+        """For `jaxrl.Policy`: the distribution that `act` draws from, and the value if it has one.
+
+        The value is in the units of the environment's rewards.
+        """
+        raise BadInput(
+            f"{type(self).__name__} gives only actions. For their probabilities and the value, an "
+            "agent needs the method `policy_and_value`."
+        )
+
     def learn(
         self,
         state: AgentState,

@@ -34,7 +34,7 @@ def commands(page):
     """A page's calls of jaxrl, but for those that need a cluster, a GPU's compiler or an extra."""
     blocks = re.findall(r"^```(?:sh|bash)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
     lines = "".join(blocks).replace("\\\n", " ").splitlines()
-    needs = "--coordinator|--compile-for|--track|jaxmarl:|runs/3m|my_package"
+    needs = "--coordinator|--executor|--compile-for|--track|jaxmarl:|runs/3m|my_package"
     return [x for x in lines if x.startswith("jaxrl ") and not re.search(needs, x)]
 
 
@@ -58,10 +58,12 @@ def test_commands_run(page, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     for block, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", page.read_text(), re.DOTALL):
         (tmp_path / name).write_text(block)
-    earlier = ["jaxrl train ppo --env CartPole-v1 --out runs/cartpole"] * (
-        page.name == "results.md"
-    )
-    for line in earlier + commands(page):
+    for block, name in re.findall(r"```toml\n(# (\w+\.toml)\n.*?)```", page.read_text(), re.DOTALL):
+        short = re.sub(r"(?m)^(seeds|steps|trials) = .*", r"\1 = 2", block)
+        (tmp_path / name).write_text(f"eval_episodes = 2\neval_max_length = 3\n{short}")
+    if ".npz" in "".join(commands(page)):
+        exec(examples(page), {})  # it writes the dataset
+    for line in commands(page):
         assert main(shortened(*shlex.split(line, comments=True)[1:])) == 0, line
 
 

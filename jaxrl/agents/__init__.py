@@ -5,6 +5,7 @@ from jaxrl.agents.curiosity import Curious
 from jaxrl.agents.feudal import Feudal
 from jaxrl.agents.i2a import I2A
 from jaxrl.agents.ic3net import IC3Net
+from jaxrl.agents.imitation import BC, DAgger
 from jaxrl.agents.impala import IMPALA
 from jaxrl.agents.librarian import Librarian
 from jaxrl.agents.normalize import NormalizeObservations, NormalizeRewards
@@ -17,12 +18,14 @@ from jaxrl.types import Agent
 
 __all__ = [
     "A2C",
+    "BC",
     "I2A",
     "IMPALA",
     "PPO",
     "PQN",
     "SAC",
     "Curious",
+    "DAgger",
     "Feudal",
     "IC3Net",
     "Librarian",
@@ -38,6 +41,8 @@ AGENTS: dict[str, type[Agent]] = {
     "impala": IMPALA,
     "pqn": PQN,
     "sac": SAC,
+    "bc": BC,
+    "dagger": DAgger,
     "ic3net": IC3Net,
     "feudal": Feudal,
     "librarian": Librarian,

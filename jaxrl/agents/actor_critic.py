@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl import spaces
-from jaxrl.distributions import Distribution
+from jaxrl.distributions import Distribution, first_row
 from jaxrl.errors import BadInput, unknown
 from jaxrl.learning.scaling import ScalingLearner
 from jaxrl.learning.teams import GLOBAL, Memory, TeamView
@@ -68,7 +68,7 @@ class PolicyLearner(ScalingLearner):
     def noise(self, spec: Spec, key: Array) -> PyTree:
         return policy_noise(spec.action, key)
 
-    def sample(self, policy: Any, noise: PyTree) -> Array:
+    def _sample(self, policy: Any, noise: PyTree) -> Array:
         return policy.perturbed(noise)
 
     def act(
@@ -77,11 +77,23 @@ class PolicyLearner(ScalingLearner):
         """Records no value, so the compiler drops a feed-forward critic from the rollout."""
         params, row = state.shared["model"].params, jax.tree.map(lambda x: x[None], timestep)
         memory, policy, _ = self.unroll(state.spec, params, memory, row)
-        sample = policy.mode() if greedy else self.sample(policy, noise)
+        sample = policy.mode() if greedy else self._sample(policy, noise)
         extras: PyTree = sample[0]
         if self.acts_with_lag:
             extras = WithLogProb(extras, policy.log_prob(sample)[0])
         return policy.action(sample)[0], memory, extras
+
+    def policy_and_value(
+        self, state: AgentState, memory: PyTree, timestep: TimeStep
+    ) -> tuple[Any, Array | None]:
+        def one(memory: PyTree, row: TimeStep) -> Any:
+            params, row = state.shared["model"].params, jax.tree.map(lambda x: x[None], row)
+            _, policy, values = self.unroll(state.spec, params, memory, row)
+            return first_row(policy), values[0]
+
+        if state.spec.agents is None:
+            return one(memory, timestep)
+        return jax.vmap(one)(memory.own, self._team(state.spec).rows(timestep, memory.absent))
 
     def member_memory(self, spec: Spec) -> PyTree:
         """One agent's part of `initial_memory`."""
@@ -100,17 +112,11 @@ class PolicyLearner(ScalingLearner):
         return TeamView(spec, self.has_central_critic)
 
 
-class ActorCritic(PolicyLearner):
+class Towers(PolicyLearner):
     """A policy and a value, each a torso, perhaps a recurrent core, and a head.
 
     On a team, each agent is an environment of its own, and all share the weights.
     """
-
-    gamma: float = traced(0.99, "The discount.", low=0, high=1)
-    gae_lambda: float = traced(0.9, "GAE's trace decay; 1 gives n-step returns.", low=0, high=1)
-    value_weight: float = traced(0.5, "The weight of the value's mean squared error.", low=0)
-    standardize_advantages: bool = static(True, "Give each batch's advantages mean 0, variance 1.")
-    anneal_entropy: bool = static(True, "Lower the entropy bonus linearly to 0 over the run.")
 
     torso: TorsoKind = static("auto", "What encodes images; auto goes by their size.")
     hidden_sizes: tuple[int, ...] = static((64, 64), "The widths of the dense layers.", low=1)
@@ -174,7 +180,7 @@ class ActorCritic(PolicyLearner):
         )
         return one(key) if spec.agents is None else self._team(spec).noise(one, key)
 
-    def sample(self, policy: Any, noise: PyTree) -> Array:
+    def _sample(self, policy: Any, noise: PyTree) -> Array:
         return policy.perturbed(noise) if self.policy_head is None else policy.sample(noise)
 
     def act(
@@ -184,21 +190,6 @@ class ActorCritic(PolicyLearner):
         if state.spec.agents is None:
             return one(memory, timestep, noise)
         return self._team(state.spec).act(one, memory, timestep, noise)
-
-    def advantages(self, trajectory: Trajectory, values: Array) -> tuple[Any, ...]:
-        """[T, B] advantages and value targets by GAE, from the values at all T + 1 rows.
-
-        An override may add a third result: metrics, as means over `trajectory.valid`.
-        """
-        return window_gae(trajectory, values, self.gamma, self.gae_lambda)
-
-    @staticmethod
-    def log_probs(policy: Distribution, trajectory: Trajectory) -> Array:
-        """[T, B]: the log-probabilities of the samples, from the policy at all T + 1 rows."""
-        # The last sample is repeated by a gather: on a GPU, XLA fails to compile a concatenation
-        # that it has fused into a softmax (jax 0.10.2).
-        rows = jnp.arange(len(trajectory.samples) + 1)
-        return policy.log_prob(jnp.take(trajectory.samples, rows, 0, mode="clip"))[:-1]
 
     def _trunks(self, spec: Spec) -> list[tuple[nn.Module, nn.Module | None, PyTree]]:
         """The torso, the core and the observation's spaces: of the actor, and of the critic."""
@@ -214,6 +205,31 @@ class ActorCritic(PolicyLearner):
 
     def _hidden(self, spec: Spec) -> tuple[str, ...]:
         return privileged_entries(self, spec) + (GLOBAL,) * self.has_central_critic
+
+
+class ActorCritic(Towers):
+    """It learns from advantages, which its critic estimates."""
+
+    gamma: float = traced(0.99, "The discount.", low=0, high=1)
+    gae_lambda: float = traced(0.9, "GAE's trace decay; 1 gives n-step returns.", low=0, high=1)
+    value_weight: float = traced(0.5, "The weight of the value's mean squared error.", low=0)
+    standardize_advantages: bool = static(True, "Give each batch's advantages mean 0, variance 1.")
+    anneal_entropy: bool = static(True, "Lower the entropy bonus linearly to 0 over the run.")
+
+    def advantages(self, trajectory: Trajectory, values: Array) -> tuple[Any, ...]:
+        """[T, B] advantages and value targets by GAE, from the values at all T + 1 rows.
+
+        An override may add a third result: metrics, as means over `trajectory.valid`.
+        """
+        return window_gae(trajectory, values, self.gamma, self.gae_lambda)
+
+    @staticmethod
+    def log_probs(policy: Distribution, trajectory: Trajectory) -> Array:
+        """[T, B]: the log-probabilities of the samples, from the policy at all T + 1 rows."""
+        # The last sample is repeated by a gather: on a GPU, XLA fails to compile a concatenation
+        # that it has fused into a softmax (jax 0.10.2).
+        rows = jnp.arange(len(trajectory.samples) + 1)
+        return policy.log_prob(jnp.take(trajectory.samples, rows, 0, mode="clip"))[:-1]
 
 
 def privileged_entries(agent: Any, spec: Spec) -> tuple[str, ...]:

@@ -93,6 +93,11 @@ class NormalizeObservations(AgentWrapper):
     ) -> tuple[Array, PyTree, PyTree]:
         return super().act(state, memory, self.normalized(state, timestep), noise, greedy)
 
+    def policy_and_value(
+        self, state: AgentState, memory: PyTree, timestep: TimeStep
+    ) -> tuple[Any, Array | None]:
+        return super().policy_and_value(state, memory, self.normalized(state, timestep))
+
     def learn(
         self,
         state: AgentState,
@@ -166,6 +171,14 @@ class NormalizeRewards(AgentWrapper):
         scaled = trajectory.replace(steps=trajectory.steps.replace(reward=rewards))
         inner, metrics = self.learn_inner(state, scaled, key, progress, axis_name)
         return self.outer(state.spec, inner, moments, running), metrics
+
+    def policy_and_value(
+        self, state: AgentState, memory: PyTree, timestep: TimeStep
+    ) -> tuple[Any, Array | None]:
+        policy, value = super().policy_and_value(state, memory, timestep)
+        if value is None or getattr(self.agent, "scale_rewards", False):
+            return policy, value
+        return policy, value * state.shared["own"].std
 
 
 def _moments(state: AgentState) -> tuple[PyTree, RunningMoments | None]:

@@ -19,7 +19,7 @@ from jaxrl.distributions import Distribution
 from jaxrl.errors import BadInput
 from jaxrl.learning.fit import fit
 from jaxrl.learning.learner import Learner, annealed
-from jaxrl.learning.scaling import updates_scales
+from jaxrl.learning.scaling import SCALES, updates_scales
 from jaxrl.learning.statistics import RunningMoments, Scales, explained_variance
 from jaxrl.learning.windows import check_minibatches, minibatched, window_means
 from jaxrl.losses.masking import masked_mean, standardized
@@ -206,6 +206,14 @@ class PPO(ActorCritic):
         params = self.initial_params(spec, key)
         model = self.new_model(self.member_spec(spec), params, self.make_optimizer())
         return AgentState(spec, {"model": model, "returns": RunningMoments.create()})
+
+    def policy_and_value(
+        self, state: AgentState, memory: PyTree, timestep: TimeStep
+    ) -> tuple[Distribution, Array | None]:
+        policy, value = super().policy_and_value(state, memory, timestep)
+        if self.standardize_targets and SCALES not in state.shared["model"].params:
+            value = state.shared["returns"].mean + state.shared["returns"].std * value
+        return policy, value
 
     def new_scales(self, spec: Spec) -> Scales | None:
         scales = super().new_scales(spec)

@@ -114,6 +114,17 @@ class PQN(ScalingLearner):
             values = jnp.where(noise[0] < state.shared["exploration"], noise[1:], values)
         return Categorical(_allowed(values, timestep)).mode(), memory, ()
 
+    def policy_and_value(
+        self, state: AgentState, memory: PyTree, timestep: TimeStep
+    ) -> tuple[Categorical, Array]:
+        """The epsilon-greedy policy, and the value of the best allowed action."""
+        row = jax.tree.map(lambda x: x[None], (timestep.obs, timestep.first))
+        _, (values,) = self.unroll(state.spec, state.shared["model"].params, memory, *row)
+        values, chance = _allowed(values, timestep), state.shared["exploration"]
+        best, allowed = jax.nn.one_hot(values.argmax(), len(values)), values > -jnp.inf
+        probabilities = (1 - chance) * best + chance * allowed / allowed.sum()
+        return Categorical(jnp.log(probabilities)), values.max()
+
     def unit(self, scales: Scales) -> ArrayLike:
         return scales.return_unit(self.gamma)
 

@@ -170,6 +170,15 @@ class SAC(ScalingLearner):
         action = policy.action(policy.perturbed(noise[0]))
         return jnp.where(state.shared["random_steps"] > 0, noise[1], action), memory, ()
 
+    def policy_and_value(
+        self, state: AgentState, memory: PyTree, timestep: TimeStep
+    ) -> tuple[Gaussian, Array]:
+        """The value is the lowest of the critics' for the greedy action."""
+        spec, params = state.spec, state.shared["model"].params
+        policy = self.policy(spec, params, timestep.obs)
+        values = self.q_values(spec, params, timestep.obs, jnp.tanh(policy.mode()))
+        return policy, jnp.stack(values).min(0)
+
     def unit(self, scales: Scales) -> ArrayLike:
         return scales.return_unit(self.gamma)
 

@@ -19,7 +19,8 @@ COMMANDS = {
     "eval": "Play fresh episodes with a trained agent, or record one.",
     "plot": "Draw learning curves.",
     "compare": "Compare methods over tasks, with confidence intervals.",
-    "export": "Write a policy as one file that runs without jaxrl.",
+    "study": "Tune several methods alike, and compare them in tables.",
+    "export": "Write a policy as one file, for JAX or for ONNX.",
     "bench": "Measure training speed.",
 }
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130

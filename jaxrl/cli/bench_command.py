@@ -10,6 +10,7 @@ import jax
 
 from jaxrl.cli import DONE, flags
 from jaxrl.cli.report import print_table
+from jaxrl.cli.startup import find_local_code
 from jaxrl.cli.train_command import Task
 from jaxrl.errors import BadInput
 from jaxrl.runs.config.layers import Config, known_settings, read_config, resolve
@@ -18,6 +19,7 @@ from jaxrl.runs.config.naming import agent_class
 from jaxrl.runs.config.plan import Placement
 from jaxrl.runs.execute.benchmark import count, measure, plan_trials
 from jaxrl.runs.execute.contest import hold_contest
+from jaxrl.runs.execute.teaching import with_teacher
 from jaxrl.runs.output.figures import new_figure, picture_format, save_figure
 from jaxrl.runs.store.folder import write_json
 from jaxrl.runs.store.summary import system
@@ -83,6 +85,8 @@ def main(arguments: Sequence[str]) -> int:
         resolve(agent, options.env, preset=options.preset, file=file, flags=common | envs | seeds)
         for envs, seeds in shapes
     ]
+    find_local_code(teacher=configs[0].run.teacher if "teacher" in given else None)
+    configs = [with_teacher(each, is_trusted="teacher" in given) for each in configs]
     is_timed = device is None and not options.tune
     plans = [
         (each, plan_trials(each)) for each in (map(with_winner, configs) if is_timed else configs)

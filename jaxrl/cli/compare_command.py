@@ -1,16 +1,13 @@
 """`jaxrl compare`."""
 
 import dataclasses
-import json
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 import tyro
 
 from jaxrl.cli import DONE, flags
 from jaxrl.runs import compare
-from jaxrl.runs.store.folder import write_json
 
 
 @dataclasses.dataclass
@@ -23,6 +20,8 @@ class Compare:
     """The picture to write: .png, .svg, .pdf or .jpg."""
     json: str | None = None
     """A file for all figures and each seed's score."""
+    report: str | None = None
+    """A folder for tables in Markdown and LaTeX, learning curves and performance profiles."""
     baseline: str | None = None
     """The method to improve on."""
     reference: str | None = None
@@ -40,8 +39,8 @@ def main(arguments: Sequence[str]) -> int:
     folders, path = labelled(options.pop("folders")), options.pop("json")
     comparison = compare(folders, **options)
     if path is not None:
-        write_json(Path(path), json.loads(json.dumps(vars(comparison))))  # tuples become lists
-    print(f"Wrote {options['out']}" + (f" and {path}" if path else ""))
+        comparison.write_json(path)
+    print(f"Wrote {' and '.join(filter(None, [options['out'], path, options['report']]))}")
     return DONE
 
 

@@ -7,17 +7,17 @@ from jaxrl.cli import DONE, flags
 from jaxrl.cli.report import describe
 from jaxrl.errors import warn
 from jaxrl.runs import export
-from jaxrl.runs.output.instructions import instructions_path
+from jaxrl.runs.deploy.instructions import instructions_path
 from jaxrl.runs.store.folder import Folder
 from jaxrl.runs.store.loading import trained_runs
 
 
 @dataclasses.dataclass(kw_only=True)
 class Export(flags.Stored):
-    """Write the policy, with its normaliser and memory, as one jax.export file."""
+    """Write the policy, with its scaling and memory, as one file for JAX or for ONNX."""
 
     out: str
-    """The file to write."""
+    """The file to write. One that ends in .onnx is an ONNX model, which acts greedily."""
     greedy: bool = False
     """Take the most likely action instead of sampling."""
     best: bool = False

@@ -9,7 +9,7 @@ import tyro
 from jaxrl.cli import flags
 from jaxrl.cli.cluster import Cluster, reporting_loss
 from jaxrl.cli.report import conclude
-from jaxrl.cli.startup import make_recorded_devices
+from jaxrl.cli.startup import find_local_code, make_recorded_devices
 from jaxrl.runs import resume
 from jaxrl.runs.store.folder import Folder
 
@@ -24,6 +24,8 @@ class Resume(flags.Stored):
     """Another number of devices."""
     track: Literal["wandb", "mlflow"] | None = None
     """Send the metrics there as well. Without this flag nothing is sent."""
+    teacher: str | None = None
+    """DAgger's teacher again, if it is my_module:function."""
     cluster: Cluster = dataclasses.field(default_factory=Cluster)
 
 
@@ -33,6 +35,8 @@ def main(arguments: Sequence[str]) -> int:
     options.cluster.join()
     steps: Any = options.steps  # text such as 1e6, which is parsed like any setting
     more = (["--track", options.track] if options.track else []) + options.cluster.flags()
+    more += ["--teacher", options.teacher] if options.teacher else []
+    find_local_code(teacher=options.teacher)
     again = flags.resume_command(options.folder, options.agent, options.env, *more)
     with reporting_loss(again):
         summary = resume(
@@ -42,5 +46,6 @@ def main(arguments: Sequence[str]) -> int:
             env=options.env,
             agent=options.agent,
             track=options.track,
+            teacher=options.teacher,
         )
     return conclude(summary, options.folder, *more)

@@ -10,7 +10,7 @@ import jax
 from jaxrl.cli import compilation_cache
 from jaxrl.envs.registry import names_code
 from jaxrl.runs.config.layers import read_config
-from jaxrl.runs.config.naming import is_own_agent
+from jaxrl.runs.config.naming import is_own_agent, is_own_teacher
 from jaxrl.tuning.devices import usable_cores
 
 _MOST_DEVICES = 1024
@@ -38,10 +38,13 @@ def make_recorded_devices(config: str | Path | None) -> None:
         set_cpu_devices(devices)
 
 
-def find_local_code(agent: str | None = None, env: str | None = None) -> None:
-    """Makes the working folder importable if either name is the user's own code.
+def find_local_code(
+    agent: str | None = None, env: str | None = None, teacher: str | None = None
+) -> None:
+    """Makes the working folder importable if any of the names is the user's own code.
 
     Only then, because libraries try optional imports, which a stranger's run folder could answer.
     """
-    if (is_own_agent(agent) or names_code(env or "")) and os.getcwd() not in sys.path:
+    is_own = is_own_agent(agent) or names_code(env or "") or is_own_teacher(teacher)
+    if is_own and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())

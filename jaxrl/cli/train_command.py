@@ -13,7 +13,7 @@ from jaxrl.cli.startup import find_local_code, make_recorded_devices
 from jaxrl.errors import BadInput
 from jaxrl.runs import run
 from jaxrl.runs.config.layers import known_settings
-from jaxrl.runs.config.naming import agent_class
+from jaxrl.runs.config.naming import agent_class, is_own_teacher
 from jaxrl.runs.config.run_settings import flat_names
 
 
@@ -57,8 +57,11 @@ def main(arguments: Sequence[str]) -> int:
         raise BadInput("Several processes need one folder that they all see. Give --out.")
     options.cluster.join()
     out = options.out or _new_folder(agent, options.env)
-    track = settings.get(flat_names(agent_class(agent))["track"], "none")
+    names = flat_names(agent_class(agent))
+    track, teacher = settings.get(names["track"], "none"), settings.get(names["teacher"], "")
+    find_local_code(teacher=teacher)
     more = ["--track", track] * (track != "none") + options.cluster.flags()
+    more += ["--teacher", teacher] * is_own_teacher(teacher)
     with reporting_loss(flags.resume_command(out, agent, options.env, *more)):
         summary = run(
             agent,

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxrl.envs.foreign import convert_space, nested
 from jaxrl.errors import BadInput
-from jaxrl.spaces import Box, Discrete, Mixed, MultiDiscrete, Space, sizes_of
+from jaxrl.spaces import Box, Discrete, Mixed, MultiDiscrete, Space, nan_unless_choice, sizes_of
 
 _MOST_CHOICES = 256  # an integer Box with a wider range is a number, rounded
 
@@ -126,6 +126,17 @@ class Actions:
     def decode(self, action: Any, xp: Any) -> Any:
         """The environment's own action."""
         return self.assemble(*split(self.space, action), xp)
+
+    def encode(self, flat: Any, xp: Any) -> Any:
+        """The reverse of `decode`, from [N, entries] floats with the parts side by side."""
+        is_choice = np.array([part.is_choice for part in self.parts for _ in part.low], bool)
+        low = np.concatenate([part.low for part in self.parts])[is_choice]
+        choices = flat[:, is_choice] - low.astype(np.float32)
+        if self.joint:
+            sizes = self._own_sizes
+            strides = np.array([math.prod(sizes[n + 1 :]) for n in range(len(sizes))], np.float32)
+            choices = (nan_unless_choice(choices, sizes, xp) * strides).sum(1, keepdims=True)
+        return xp.concatenate([choices, flat[:, ~is_choice]], 1)
 
     def for_jax(self, action: Any) -> Any:
         return action if self.is_plain else self.decode(action, jax.numpy)

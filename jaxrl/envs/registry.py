@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -30,6 +31,7 @@ _CLASSIC_CONTROL = (
     "MountainCarContinuous-v0",
     "Pendulum-v1",
 )
+_recipes: dict[int, tuple[str, dict[str, Any]]] = {}  # by the id of each living environment
 
 
 def make_env(source: Any, /, **options: Any) -> Env:
@@ -47,6 +49,20 @@ def make_env(source: Any, /, **options: Any) -> Env:
             Only a critic sees it, or a suite's privileged entries, unless `actor_sees_privileged`.
     """
     options = {name.replace("-", "_"): value for name, value in options.items()}
+    env = _made(source, dict(options))
+    is_plain = not any(callable(x) or isinstance(x, jax.Array) for x in jax.tree.leaves(options))
+    if isinstance(source, str) and is_plain and id(env) not in _recipes:
+        _recipes[id(env)] = source, options
+        weakref.finalize(env, _recipes.pop, id(env))
+    return env
+
+
+def recipe_of(env: Env) -> tuple[Any, dict[str, Any]]:
+    """The name and the options that `make_env` made this very object from, or else the object."""
+    return _recipes.get(id(env), (env, {}))
+
+
+def _made(source: Any, options: dict[str, Any]) -> Env:
     names = [field.name for field in dataclasses.fields(Wrapping)]  # type: ignore[arg-type]
     if not callable(transform := options.get("reward_transform", abs)):
         raise BadInput(

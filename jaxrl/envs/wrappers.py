@@ -265,6 +265,11 @@ class RandomStarts(EnvWrapper):
         return jax.lax.fori_loop(0, count, wander, self.env.reset(reset_key, progress))
 
 
+def layers(env: Env) -> list[Env]:
+    """From the outermost wrapper, which is next to the agent, to the bare environment."""
+    return [env, *layers(env.env)] if isinstance(env, EnvWrapper) else [env]
+
+
 def random_action(spec: Spec, key: Array, mask: Array | None) -> Array:
     """A uniform allowed action, or in a team one for each agent."""
     if spec.agents is None:

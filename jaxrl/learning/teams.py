@@ -45,14 +45,14 @@ class TeamView:
         return jax.vmap(one)(jax.random.split(key, self.size))
 
     def act(self, one: Act, memory: Memory, timestep: TimeStep, noise: PyTree) -> Any:
-        action, own, extras = jax.vmap(one)(memory.own, self._rows(timestep, memory.absent), noise)
+        action, own, extras = jax.vmap(one)(memory.own, self.rows(timestep, memory.absent), noise)
         return action, Memory(own, self._absent(timestep)), extras
 
     def window(self, trajectory: Trajectory) -> Trajectory:
         """[T, B, A] -> [T, B * A]."""
         start, end = trajectory.start_memory, trajectory.end_memory
         absent = jnp.concatenate([start.absent[None], self._absent(trajectory.before)])
-        steps = jax.vmap(jax.vmap(self._rows))(trajectory.steps, absent)
+        steps = jax.vmap(jax.vmap(self.rows))(trajectory.steps, absent)
         ends = jax.tree.map(
             functools.partial(jnp.repeat, repeats=self.size, axis=1),
             (trajectory.ended, trajectory.episodes),
@@ -66,7 +66,7 @@ class TeamView:
             return jnp.zeros_like(step.terminated)
         return ~step.alive
 
-    def _rows(self, step: TimeStep, was_absent: Array) -> TimeStep:
+    def rows(self, step: TimeStep, was_absent: Array) -> TimeStep:
         """One row of the team as [A] rows."""
         if self.team.state is None:
             each = (jax.tree.map(lambda x, i=i: x[i], step.obs) for i in range(self.size))

@@ -97,6 +97,11 @@ class AgentWrapper(Agent):
     ) -> tuple[Array, PyTree, PyTree]:
         return self.wrapped.act(self.inner(state), memory, timestep, noise, greedy)
 
+    def policy_and_value(
+        self, state: AgentState, memory: PyTree, timestep: TimeStep
+    ) -> tuple[Any, Array | None]:
+        return self.wrapped.policy_and_value(self.inner(state), memory, timestep)
+
     def stages(self, steps: int) -> list[Stage]:
         """The wrapped agent's stages, of which only the last is wrapped."""
         *earlier, last = self.agent.stages(steps)
@@ -108,6 +113,11 @@ class AgentWrapper(Agent):
     ) -> AgentState:
         inner = hand_over(previous, self.inner(fresh))
         return self.outer(fresh.spec, inner, fresh.shared["own"], fresh.per_env["own"])
+
+
+def innermost(agent: Agent) -> Agent:
+    """The agent inside all wrappers."""
+    return innermost(agent.agent) if isinstance(agent, AgentWrapper) else agent
 
 
 def _setting_names(agent: Agent) -> set[str]:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -80,6 +80,7 @@ class Conv(nn.Module):
         images = x.reshape(-1, *x.shape[-3:]).astype(self.dtype)
         window, strides = (self.size,) * 2, (self.stride,) * 2
         pads = jax.lax.padtype_to_pads(images.shape[1:3], window, strides, self.padding)
-        padded = jnp.pad(images, [(0, 0), *pads, (0, 0)])
-        y = fast.convolve(padded, kernel.astype(self.dtype), self.stride) + bias.astype(self.dtype)
+        if self.padding != "VALID":  # jax2onnx cannot pad a batch of unknown size, even by 0
+            images = jnp.pad(images, [(0, 0), *pads, (0, 0)])
+        y = fast.convolve(images, kernel.astype(self.dtype), self.stride) + bias.astype(self.dtype)
         return y.reshape(*x.shape[:-3], *y.shape[1:])

@@ -13,6 +13,7 @@ from jax import Array
 from jaxrl.errors import BadInput
 from jaxrl.settings import Setting
 from jaxrl.training import keys
+from jaxrl.training.abstract import abstract_env
 from jaxrl.training.checks import check_kinds
 from jaxrl.training.collectors.host import pool_states
 from jaxrl.training.keys import Use
@@ -27,6 +28,7 @@ from jaxrl.training.rollout import (
     share_persistent,
     tally,
 )
+from jaxrl.training.stacking import select
 from jaxrl.tuning.memory import device_memory, size_in_bytes
 from jaxrl.types import Agent, AgentState, Env, PyTree, TimeStep, TrainState, WithLogProb
 
@@ -74,16 +76,28 @@ def evaluate(
     if isinstance(max_length, int):
         max_length = min(max_length, 2**31 - 1)  # time is counted in int32
     play = functools.partial(_played, agent, state, env, greedy=greedy, limit=max_length)
-    count = agent.batch_shape(env.spec)[1] if getattr(env, "is_scarce", False) else episodes
-    figures = (
-        play(key, episodes).figures if episodes <= count else _in_rounds(play, key, episodes, count)
-    )
+    rounds = []
+    for _, count, own_key in _rounds(agent, env, key, episodes):
+        rounds.append((games := play(own_key, count)).figures)
+        if count < episodes:
+            _retire(games)
+    figures = jax.tree.map(lambda *each: jnp.concatenate(each)[:episodes], *rounds)
     if callable(score := env.spec.constants.get("score")):
         figures = figures | {"score": score(figures)}
     if env.on_host and "success" in figures:  # it is NaN until the environment first tells of one
         success = figures.pop("success")
         figures |= {} if jnp.isnan(success).all() else {"success": jnp.nan_to_num(success)}
     return figures
+
+
+def figure_names(env: Env) -> list[str]:
+    """Those that `evaluate` returns, found without playing."""
+
+    def figures() -> dict[str, Array]:
+        row = abstract_env(env).reset(jax.random.key(0), 1.0)[1]
+        return tally(empty_sums(row), row.last, row)[0]
+
+    return [*jax.eval_shape(figures), *{"score"} & env.spec.constants.keys()]
 
 
 def outcome(agent: Agent, state: TrainState, env: Env, key: Array) -> str | None:
@@ -111,6 +125,31 @@ def watch(
         if games.over[0]:
             return
         games, _, extras = step(agent, weights, env, games, key, greedy)
+
+
+def transitions(
+    agent: Agent, state: TrainState, env: Env, key: Array, episodes: int, greedy: bool, limit: int
+) -> Iterator[tuple[np.ndarray, TimeStep, np.ndarray, TimeStep]]:
+    """Plays the episodes of `evaluate`, step by step.
+
+    For those that take a step, it yields their numbers, the rows before, the actions, and the rows
+    after. An episode that reaches `limit` is marked `last` there.
+    """
+    check_playable(agent, state.agent, env, episodes)
+    step, weights = _compiled(env, proceed, (5,)), state.agent.replace(per_env=None)
+    for start, count, own_key in _rounds(agent, env, key, episodes):
+        games = _compiled(env, begin, (3,))(agent, env, own_key, count, _kept(env, state))
+        numbers, after = start + np.arange(count), jax.device_get(games.play[1])
+        for time in range(1, limit + 1):
+            before, playing = after, ~np.asarray(games.over) & (numbers < episodes)
+            if not playing.any():
+                break
+            games, action, _ = step(agent, weights, env, games, own_key, greedy)
+            action, after = jax.device_get((action, games.play[1]))
+            rows = numbers, before, action, after.replace(last=after.last | (time == limit))
+            yield select(rows, playing & ~before.last)
+        if count < episodes:
+            _retire(games)
 
 
 def check_playable(agent: Agent, state: AgentState, env: Env, episodes: int) -> None:
@@ -235,14 +274,16 @@ def _compiled(env: Env, function: Callable[..., Any], static: tuple[int, ...]) -
     )
 
 
-def _in_rounds(
-    play: Callable[..., Games], key: Array, episodes: int, count: int
-) -> dict[str, Array]:
-    """For a scarce simulator, of which no more copies may be open than training has."""
-    rounds = []
-    for index in range(-(-episodes // count)):
-        games = play(jax.random.fold_in(keys.from_user(key), index), count)
-        rounds.append(games.figures)
-        for state in pool_states(games.play):
-            state.retire()
-    return jax.tree.map(lambda *each: jnp.concatenate(each)[:episodes], *rounds)
+def _rounds(agent: Agent, env: Env, key: Array, episodes: int) -> list[tuple[int, int, Array]]:
+    """Each round's first episode, size and key. Of a scarce simulator, no more copies may be open
+    than training has. Every other environment plays one round."""
+    count = agent.batch_shape(env.spec)[1]
+    if episodes <= count or not getattr(env, "is_scarce", False):
+        return [(0, episodes, key)]
+    starts = enumerate(range(0, episodes, count))
+    return [(start, count, jax.random.fold_in(keys.from_user(key), n)) for n, start in starts]
+
+
+def _retire(games: Games) -> None:
+    for state in pool_states(games.play):
+        state.retire()

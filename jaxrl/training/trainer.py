@@ -20,6 +20,7 @@ from jaxrl.training import keys
 from jaxrl.training.abstract import abstract_env
 from jaxrl.training.checks import check, check_no_schedule, footprint
 from jaxrl.training.collectors.overlapped import OverlappedCollector
+from jaxrl.training.display import TrainBar, figures_of
 from jaxrl.training.keys import Use
 from jaxrl.training.loop import FAULTS, acting_weights, advance, collect, collector_for, without_lag
 from jaxrl.training.stacking import stack
@@ -28,6 +29,7 @@ from jaxrl.tuning.compiler import compiler_options
 from jaxrl.types import Agent, Counter, Env, Metrics, Stage, TrainState
 
 STEPS = Setting("steps", int, metadata={"low": 1})
+_BAR = TrainBar()  # one for all calls, so that they can share a compiled program
 
 
 class Diverged(FloatingPointError):
@@ -87,7 +89,13 @@ def iterate(
 
 
 def train(
-    agent: Agent, env: Env, key: Array, steps: int, state: TrainState | None = None
+    agent: Agent,
+    env: Env,
+    key: Array,
+    steps: int,
+    state: TrainState | None = None,
+    *,
+    progress_bar: bool = False,
 ) -> tuple[TrainState, Metrics]:
     """Trains for ceil(steps / batch) iterations, as one compiled program.
 
@@ -97,6 +105,8 @@ def train(
         key: A typed or legacy key.
         state: A state to go on from. Schedules start again; the same `key` continues the same
             random stream, and another starts a new one.
+        progress_bar: Show the progress in a terminal or a notebook. The results are the same, but
+            the program then calls back into Python. Under `vmap` it shows the runs' means.
 
     Returns:
         The final state, and the metrics of `iterate` with one entry for each iteration. For an
@@ -108,13 +118,14 @@ def train(
     """
     steps = STEPS.parse(steps)
     if state is not None:
-        _check_suits(agent, env, state)
+        check_suits(agent, env, state.replace(actors=None) if env.on_host else state)
         state = state.replace(key=_stream(key))
-        return _trained(agent, env, state, steps)
+        return _trained(agent, env, state, steps, progress_bar)
     check(agent, env)
     for index, stage in enumerate(agent.stages(steps)):
         fresh = init(stage.agent, env, stage_key(key, index))
-        state, metrics = _trained(stage.agent, env, handed_over(stage, state, fresh), stage.steps)
+        start = handed_over(stage, state, fresh)
+        state, metrics = _trained(stage.agent, env, start, stage.steps, progress_bar)
     assert state is not None
     return state, metrics
 
@@ -174,9 +185,11 @@ def _stream(key: Array) -> Array:
     return jax.random.key_data(keys.branch(keys.from_user(key), Use.UPDATES))
 
 
-def _trained(agent: Agent, env: Env, state: TrainState, steps: int) -> tuple[TrainState, Metrics]:
+def _trained(
+    agent: Agent, env: Env, state: TrainState, steps: int, bar: bool
+) -> tuple[TrainState, Metrics]:
     iterations = iterations_for(agent, env, steps)
-    state, metrics = _program(agent, env, state)(agent, env, state, iterations)
+    state, metrics = _program(agent, env, state)(agent, env, state, iterations, bool(bar))
     if isinstance(metrics["fault"], jax.core.Tracer):
         return state, metrics
     faults = np.asarray(jax.block_until_ready(metrics["fault"]))
@@ -198,7 +211,9 @@ def _program(agent: Agent, env: Env, state: TrainState) -> Callable[..., Any]:
     if overlaps(agent, env):
         return _scan_ahead
     with using(for_program(math.prod(agent.batch_shape(env.spec)), 1)):
-        return _raising_host_errors(env, _compiled_scan(tuple(compiler_options().items())))
+        return functools.partial(
+            run_raising_host_errors, _compiled_scan(tuple(compiler_options().items()))
+        )
 
 
 def _raising_host_errors(env: Env, program: Callable[..., Any]) -> Callable[..., Any]:
@@ -207,18 +222,24 @@ def _raising_host_errors(env: Env, program: Callable[..., Any]) -> Callable[...,
 
 @functools.cache
 def _compiled_scan(options: tuple[Any, ...]) -> Callable[..., tuple[TrainState, Metrics]]:
-    return jax.jit(_scan, static_argnums=3, compiler_options=dict(options))
+    return jax.jit(_scan, static_argnums=(3, 4), compiler_options=dict(options))
 
 
-def _scan(agent: Agent, env: Env, state: TrainState, iterations: int) -> tuple[TrainState, Metrics]:
+def _scan(
+    agent: Agent, env: Env, state: TrainState, iterations: int, bar: bool
+) -> tuple[TrainState, Metrics]:
     def step(state: TrainState, index: Array) -> tuple[TrainState, Metrics]:
-        return advance(agent, env, state, jnp.asarray(index / iterations, jnp.float32), None)[:2]
+        progress = jnp.asarray(index / iterations, jnp.float32)
+        state, metrics, _ = advance(agent, env, state, progress, None)
+        if bar:
+            _BAR.report(index, iterations, metrics)
+        return state, metrics
 
     return jax.lax.scan(step, state, jnp.arange(iterations))
 
 
 def _scan_ahead(
-    agent: Agent, env: Env, state: TrainState, iterations: int
+    agent: Agent, env: Env, state: TrainState, iterations: int, bar: bool
 ) -> tuple[TrainState, Metrics]:
     def learn(state: TrainState, collected: Any, progress: Array) -> tuple[TrainState, Metrics]:
         return advance(agent, env, state, progress, None, collected)[:2]
@@ -235,13 +256,16 @@ def _scan_ahead(
     with contextlib.closing(ahead.run(state, progress, iterations, goes_on=False)) as results:
         for state, metrics in results:  # noqa: B007
             rows.append(jax.device_get(metrics))
+            if bar:
+                _BAR.show(len(rows) - 1, iterations, figures_of(metrics))
     return state, jax.device_put(stack(rows))
 
 
-def _check_suits(agent: Agent, env: Env, state: TrainState) -> None:
+def check_suits(agent: Agent, env: Env, state: TrainState) -> None:
+    """Raises `BadInput` unless `state` is as this agent's would be saved."""
     check(agent, env)
     expected = jax.eval_shape(initial_state, agent, env, jax.random.key(0))
-    if _layout(state.replace(actors=None) if env.on_host else state) != _layout(expected):
+    if _layout(state) != _layout(expected):
         raise BadInput(
             "This state does not suit these settings. To go on from it, keep the environment's "
             "spaces, the networks, the optimiser and num_envs as they were."

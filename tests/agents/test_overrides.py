@@ -23,6 +23,7 @@ from tests.tiny import ROOT
 
 KEY = jax.random.key(0)
 SMALL = {"num_envs": 4, "rollout_length": 8, "hidden_sizes": (4,)}
+LESSONS = {"bc": {"dataset": {"obs": [0], "action": [0]}}, "dagger": {"teacher": lambda obs: 0}}
 TASKS = {
     "sac": "Pendulum-v1",
     "ic3net": "PredatorPrey-easy",
@@ -122,6 +123,7 @@ def test_every_agent_shows_an_update_rule_its_matrices(name):
             return optax.stateless(record)
 
     agent, env = Mine(), jaxrl.make_env(TASKS[name]) if name in TASKS else Clock()
+    agent = agent.replace(**LESSONS.get(name, {}))
     advance.trace(agent, env, initial_state.eval_shape(agent, env, KEY), jnp.float32(0), None)
     assert seen
     assert all({1, 2} <= ranks for ranks in seen)

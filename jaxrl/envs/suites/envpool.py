@@ -161,8 +161,6 @@ class EnvpoolEnv(HostEnv):
         (obs, mask), info = split_mask(outcome.obs), outcome.info
         if starts := self.spec.constants.get("starts"):
             obs = from_zero(obs, starts)
-        if self.family.channels_first:
-            obs = jnp.moveaxis(obs, 1, -1)
         mask = info.get("legal_action_mask") if mask is None else mask
         shown = {} if mask is None else {"mask": flat_mask(mask, jnp, len(outcome.reward))}
         told = [info[name] for name in _SUCCESS if name in info]
@@ -175,9 +173,14 @@ class EnvpoolEnv(HostEnv):
             stats = {"reward": info["reward"], "game_over": game_over}
         if self.family.name == "MiniGrid":
             terminated |= outcome.truncated & (outcome.reward != 0)
-            obs = minigrid.encode(obs, self.spec.obs)
             stats = {"success": jnp.float32(terminated & (outcome.reward > 0))}
-        return outcome._replace(obs=obs, terminated=terminated, info=shown), stats
+        return outcome._replace(obs=self.laid_out(obs), terminated=terminated, info=shown), stats
+
+    def laid_out(self, obs: Any) -> Any:
+        """[B] of envpool's own observations, as `spec` has them."""
+        if self.family.name == "MiniGrid":
+            return minigrid.encode(obs, self.spec.obs)
+        return jnp.moveaxis(obs, 1, -1) if self.family.channels_first else obs
 
 
 def find(name: str) -> str:

@@ -1,7 +1,6 @@
 """A run's configuration: one flat table of settings, resolved from layers, and its TOML form."""
 
 import dataclasses
-import math
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +16,8 @@ from jaxrl.errors import BadInput
 from jaxrl.runs.config import FORMAT, format_2, format_2_envs, naming
 from jaxrl.runs.config.env_defaults import env_defaults, former_defaults
 from jaxrl.runs.config.naming import AgentSource, is_own_agent
-from jaxrl.runs.config.run_settings import RunSettings, flat_names
+from jaxrl.runs.config.run_settings import RARE, RunSettings, flat_names
+from jaxrl.runs.config.sweeps import check_sweep, count_combinations
 from jaxrl.settings import Setting, parse_values, settings_of
 from jaxrl.types import Agent, Env
 
@@ -59,7 +59,7 @@ class Config:
 
     @property
     def run_count(self) -> int:
-        return self.run.seeds * math.prod(map(len, self.sweep.values()))
+        return self.run.seeds * count_combinations(self.sweep, self.run.zip_sweep)
 
     @property
     def run(self) -> RunSettings:
@@ -103,7 +103,9 @@ class Config:
 
     def to_toml(self) -> str:
         secret = naming.own_text_defaults(type(self.prototype), self.values)
-        left_out = {*_unused(self.values, self.sweep), *secret}
+        names = flat_names(type(self.prototype))
+        unset = [names[name] for name in RARE if not self.values[names[name]]]
+        left_out = {*_unused(self.values, self.sweep), *secret, *unset}
         values = {name: value for name, value in self.values.items() if name not in left_out}
         tables = {"env_options": self.env_options, "env_defaults": self.env_defaults}
         tables["sweep"] = self.sweep  # the last, so that a file without it is known to be cut short
@@ -203,6 +205,7 @@ def resolve(
             raise BadInput(f"{key} has no effect without {switch}. Turn that on too.")
     own = frozenset(given).union(*chosen[-2 - len(named) :])
     options, sweep = (tables[table] for table in _TABLES)
+    check_sweep(sweep, values[run_names["zip_sweep"]])
     if env_name == written_env and isinstance(env, str):  # they say nothing of another environment
         decided = _decided(options, sweep)
         unset = {k: x for k, x in recorded.items() if k not in decided}
@@ -264,12 +267,8 @@ def _swept(known: Mapping[str, Setting], name: str, listed: Any) -> list[Any]:
     if not isinstance(listed, list | tuple) or not listed:
         raise BadInput(f"The sweep of {name} needs a list of values, such as {name} = [1, 2].")
     if name.startswith("env."):
-        values = list(listed)
-    else:
-        values = [parse_values(known, {name: value})[name] for value in listed]
-    if any(values.count(value) > 1 for value in values):
-        raise BadInput(f"The sweep of {name} lists a value twice: {values}. Remove one.")
-    return values
+        return list(listed)
+    return [parse_values(known, {name: value})[name] for value in listed]
 
 
 def _decided(options: Mapping[str, Any], sweep: Mapping[str, Any]) -> set[str]:

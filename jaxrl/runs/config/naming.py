@@ -1,7 +1,9 @@
 """The names under which a config holds its agent and environment, and which may be trusted."""
 
 import inspect
+import re
 from collections.abc import Mapping
+from os.path import isdir
 from typing import Any, get_args
 
 import jax
@@ -34,6 +36,16 @@ def is_own_agent(name: Any) -> bool:
     return isinstance(name, str) and ":" in name
 
 
+def is_own_env(name: Any) -> bool:
+    """The same for an environment."""
+    return isinstance(name, str) and (name.startswith(_FROM_PYTHON) or names_code(name))
+
+
+def is_own_teacher(name: Any) -> bool:
+    """Whether this teacher is my_module:function, as opposed to a folder."""
+    return isinstance(name, str) and bool(re.fullmatch(r"[\w.]+:\w+", name)) and not isdir(name)
+
+
 def agent_class(name: str) -> type[Agent]:
     """One of ours by its name, or a user's by my_module:Class."""
     if name in AGENTS:
@@ -60,7 +72,10 @@ def unwrapped(agent: AgentSource) -> tuple[str, Agent, dict[str, Any]]:
             values |= {f"{switch}_{name}": getattr(inner, name) for name in settings_of(wrapper)}
             inner = inner.agent
     own = {name: getattr(inner, name) for name in settings_of(type(inner))}
-    names = [name for name, cls in AGENTS.items() if cls is type(inner) and cls(**own) == inner]
+    # A student is the same agent whatever it learns from, since it acts without that.
+    lessons = {x: getattr(inner, x) for x in ("teacher", "dataset") if x in vars(inner)}
+    ours = [(name, cls) for name, cls in AGENTS.items() if cls is type(inner)]
+    names = [name for name, cls in ours if cls(**own, **lessons) == inner]
     return names[0] if names else _FROM_PYTHON + type(inner).__name__, inner, values | own
 
 
@@ -123,7 +138,7 @@ def env_from_file(name: Any) -> str:
     """The name, if using it runs no code of the file's choosing."""
     if not isinstance(name, str):
         raise BadInput("No environment is named. Give --env; `jaxrl list` shows the choices.")
-    if name.startswith(_FROM_PYTHON) or names_code(name):
+    if is_own_env(name):
         raise _is_code("environment", name, "--env (env= in Python)")
     return name
 

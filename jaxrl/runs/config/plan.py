@@ -1,6 +1,5 @@
 """From a configuration to runs, and from runs to the groups that train together."""
 
-import itertools
 import json
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from jaxrl.errors import BadInput
 from jaxrl.runs.config.layers import Config, Run
 from jaxrl.runs.config.machine import devices_for
 from jaxrl.runs.config.seeding import seeded
+from jaxrl.runs.config.sweeps import combinations
 from jaxrl.training.checks import check
 from jaxrl.training.evaluation import check_playable
 from jaxrl.training.overlapped import program_for
@@ -40,8 +40,7 @@ def list_runs(config: Config) -> list[Run]:
         raise BadInput(f"{count} runs are over the limit of {MAX_RUNS}. Sweep fewer values.")
     runs: list[Run] = []
     envs: dict[str, Env] = {}  # equal environments must be one object to share a program
-    for values in itertools.product(*config.sweep.values()):
-        overrides = dict(zip(config.sweep, values, strict=True))
+    for overrides in combinations(config.sweep, settings.zip_sweep):
         options = json.dumps(config.env_arguments(overrides), default=repr)
         if options not in envs:
             envs[options] = seeded_env(config, overrides, settings.seed)

@@ -49,12 +49,19 @@ class RunSettings(Settings):
     count_idle_steps: bool = static(
         False, "Count resets and padding toward steps, which fixes the number of updates."
     )
+    zip_sweep: bool = static(
+        False, "Take the swept settings' values side by side, in place of every combination."
+    )
+    teacher: str | None = static(None, "For dagger: a run folder, or my_module:function.")
+    dataset: str | None = static(None, "For bc: a .npz file of observations and actions.")
 
 
+RARE = ("zip_sweep", "teacher", "dataset")  # a config lists these only where they are set
 # Users' agents may have had settings of these names before runs did. Add every new one.
 LATER = (
     *("auto_devices", "tuning", "init_from", "track", "eval_max_length"),
     *("image_layout", "worker_processes", "count_idle_steps"),
+    *RARE,
 )
 
 

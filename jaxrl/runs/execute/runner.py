@@ -28,7 +28,7 @@ from jaxrl.runs.execute.beginning import check_sources
 from jaxrl.runs.execute.group import Group
 from jaxrl.runs.execute.session import Callback, Session
 from jaxrl.runs.execute.stopping import Stop, max_over_processes, stop_requests
-from jaxrl.runs.output.display import Display
+from jaxrl.runs.execute.teaching import with_teacher
 from jaxrl.runs.output.plotting import draw_own_curve
 from jaxrl.runs.output.tracking import Tracking, check_tracker
 from jaxrl.runs.store.edits import check_not_deleted, flat_settings
@@ -38,6 +38,7 @@ from jaxrl.runs.store.logs import Logs
 from jaxrl.runs.store.network_settings import with_network_settings
 from jaxrl.runs.store.summary import Summary
 from jaxrl.runs.store.tuned import with_winner
+from jaxrl.training.display import Display
 from jaxrl.tuning.choice import using
 
 _LOG_ROWS = 100
@@ -72,8 +73,12 @@ def run(
     file = None if config is None else read_config(os.fspath(config))
     flags = {k: os.fspath(x) if isinstance(x, os.PathLike) else x for k, x in settings.items()}
     resolved = resolve(agent, env, preset=preset, file=file, flags=flags)
-    resolved = with_winner(with_network_settings(resolved))
-    if flat_names(type(resolved.prototype))["track"] not in resolved.flagged:
+    resolved, names = (
+        with_winner(with_network_settings(resolved)),
+        flat_names(type(resolved.prototype)),
+    )
+    resolved = with_teacher(resolved, is_trusted=names["teacher"] in resolved.flagged)
+    if names["track"] not in resolved.flagged:
         _warn_not_tracked(resolved, config)
         resolved = resolved.updated(track=None)
     if resolved.run.log_every is None:
@@ -100,6 +105,7 @@ def resume(
     callback: Callback | None = None,
     quiet: bool = False,
     track: str | None = None,
+    teacher: str | None = None,
 ) -> dict[str, Any]:
     """Goes on from the latest checkpoint, and returns the summary.
 
@@ -109,6 +115,7 @@ def resume(
         devices: Another number of devices.
         env: Needed again if the environment is your own code; `agent` likewise.
         track: "wandb" or "mlflow". Without it nothing is sent, whatever the folder says.
+        teacher: Needed again if DAgger's teacher is my_module:function.
     """
     paths = Folder(folder)
     config, stored = paths.read_config(agent, env), paths.read_table()
@@ -122,6 +129,9 @@ def resume(
     else:
         config = config.updated(track=track)
         track = config.run.track
+    if teacher is not None:
+        config = config.updated(teacher=os.fspath(teacher))
+    config = with_teacher(config, is_trusted=teacher is not None)
     numbers = paths.read_groups(config.run_count, warn)
     if devices is None:
         config = with_devices_resumed(config, numbers)

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from jaxrl.errors import warn
 from jaxrl.runs.config.layers import Config
 from jaxrl.runs.execute.stopping import Stop
-from jaxrl.runs.output.display import Display
 from jaxrl.runs.output.tracking import Tracking
 from jaxrl.runs.store.fine_tuning import Source
 from jaxrl.runs.store.folder import Folder
 from jaxrl.runs.store.logs import Logs, Row
+from jaxrl.training.display import Display
 
 Callback = Callable[[Row], object]
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 RESAMPLES = 20_000
+BAND_RESAMPLES = 2_000  # for the bands of curves
 _BATCH = 2_000_000  # shares in memory at once
 
 Shares = list[np.ndarray]  # [resamples, runs] for each vector of scores; rows sum to 1
@@ -53,6 +54,26 @@ def improvement(scores: Sequence[ArrayLike], others: Sequence[ArrayLike]) -> Est
         return np.mean(chances, 0)
 
     return _bootstrap(statistic, ours + theirs)
+
+
+def profile(scores: Sequence[ArrayLike], thresholds: np.ndarray) -> np.ndarray:
+    """[3, thresholds]: the share of runs that score above each, and its 95% interval."""
+    above = [np.asarray(each, float)[:, None] > thresholds for each in scores]
+    rng, shape = np.random.default_rng(0), (BAND_RESAMPLES, len(thresholds))
+    # Among a task's resampled runs, the number above one threshold is binomial.
+    shares = sum(rng.binomial(len(x), x.mean(0), shape) / len(x) for x in above) / len(above)
+    band = np.percentile(shares, [2.5, 97.5], 0) * (1 if min(map(len, above)) > 1 else np.nan)
+    return np.vstack([np.mean([x.mean(0) for x in above], 0), band])
+
+
+def interquartile_band(values: np.ndarray) -> np.ndarray:
+    """[runs, points] -> [3, points]: the interquartile mean between the ends of its interval."""
+    runs, cut = len(values), len(values) // 4
+    rng, count = np.random.default_rng(0), min(BAND_RESAMPLES, 200 + _BATCH // runs // 100)
+    draws = np.vstack([np.arange(runs), rng.integers(runs, size=(count, runs))])
+    means = np.array([np.sort(x[draws])[:, cut : runs - cut].mean(1) for x in values.T]).T
+    low, high = np.percentile(means[1:], [2.5, 97.5], 0)
+    return np.vstack([low, means[0], high])
 
 
 def _bootstrap(statistic: Callable[[Shares], np.ndarray], vectors: list[np.ndarray]) -> Estimate:

@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxrl.agents import AGENTS
 from jaxrl.errors import BadInput, unknown
-from jaxrl.runs.output import aggregates
-from jaxrl.runs.output.comparison import Comparison
-from jaxrl.runs.output.figures import picture_format
+from jaxrl.runs.output import aggregates, figures
+from jaxrl.runs.output.comparison import Comparison, scaled
+from jaxrl.runs.output.curves import seed_curves
 from jaxrl.runs.output.methods import (
     Folders,
     PathLike,
@@ -18,6 +18,7 @@ from jaxrl.runs.output.methods import (
     name_tasks,
     read_variants,
 )
+from jaxrl.runs.output.plotting import Line, draw_lines
 from jaxrl.runs.output.scores import (
     Cells,
     Reference,
@@ -27,6 +28,7 @@ from jaxrl.runs.output.scores import (
     reference_ranges,
     sort_finals,
 )
+from jaxrl.runs.output.tables import write_tables
 
 MAX_METHODS = 64
 _ENOUGH_SEEDS = 10
@@ -36,6 +38,7 @@ def compare(
     folders: Folders,
     out: PathLike | None = None,
     *,
+    report: PathLike | None = None,
     baseline: str | None = None,
     reference: Reference | None = None,
     metric: str = "return",
@@ -47,6 +50,8 @@ def compare(
 
     Args:
         folders: Run folders or folders of them, or a dict from a method's name to such.
+        report: A folder to write the tables to, in Markdown and LaTeX, with learning curves and
+            performance profiles.
         baseline: The method to improve on. By default the first that is one of our agents by its
             plain name, or else the first.
         reference: For each task, the scores that count as 0 and 1, or a TOML file of them.
@@ -55,7 +60,7 @@ def compare(
         skip_unfinished: Leave out unfinished runs, in place of refusing them.
     """
     if out is not None:
-        picture_format(Path(out))
+        figures.picture_format(Path(out))
     notes: list[str] = []
     variants = [x for found in find_folders(folders) for x in read_variants(*found, notes.append)]
     task_of = name_tasks(variants)
@@ -99,7 +104,7 @@ def compare(
         has_reference=reference is not None,
         baseline=baseline,
         iqm={
-            m: aggregates.interquartile_mean([_scaled(scores[m][t], ranges.get(t)) for t in shared])
+            m: aggregates.interquartile_mean([scaled(scores[m][t], ranges.get(t)) for t in shared])
             for m in methods
         },
         improvement={
@@ -121,11 +126,29 @@ def compare(
         print(comparison)
     if out is not None:
         comparison.draw(out)
+    if report is not None:
+        _write_report(comparison, cells, metric, Path(report).expanduser())
     return comparison
 
 
-def _scaled(scores: np.ndarray, span: tuple[float, float] | None) -> np.ndarray:
-    return scores if span is None else (scores - span[0]) / (span[1] - span[0] or 1)
+def _write_report(comparison: Comparison, cells: Cells, metric: str, folder: Path) -> None:
+    def pictures(name: str) -> list[Path]:
+        return [folder / f"{name}.{kind}" for kind in ("pdf", "png")]
+
+    write_tables(folder / "results", comparison.tables(), comparison.notes)
+    comparison.write_json(folder / "results.json")
+    comparison.draw(*pictures("comparison"))
+    comparison.draw_profiles(*pictures("profiles"))
+    column = f"episode_{metric}"
+    lines = [
+        Line(task, method, {}, seed_curves([final.run for final in cell], column))
+        for method in comparison.iqm
+        for (own, task), cell in cells.items()
+        if own == method
+    ]
+    colours = dict(zip(comparison.iqm, figures.colours(len(comparison.iqm)), strict=True))
+    drawn = [line for line in lines if line.curves]
+    draw_lines(drawn, column, *pictures("curves"), as_intervals=True, colours=colours)
 
 
 def _shared_tasks(

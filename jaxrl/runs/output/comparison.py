@@ -1,6 +1,7 @@
 """The outcome of `compare`, as tables and as a figure."""
 
 import dataclasses
+import json
 import math
 import textwrap
 from pathlib import Path
@@ -9,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from jaxrl.runs.output import figures
-from jaxrl.runs.output.aggregates import Estimate
+from jaxrl.runs.output.aggregates import Estimate, profile
 from jaxrl.runs.output.figures import literal
 from jaxrl.runs.output.methods import PathLike
-from jaxrl.runs.output.tables import table_text
+from jaxrl.runs.output.tables import Table, table_text
+from jaxrl.runs.store.folder import write_json
 
 _ROW_INCHES = 0.3
 
@@ -34,6 +36,11 @@ class Comparison:
     notes: list[str]
 
     def __str__(self) -> str:
+        remarks = "\n".join([self._caption(), *(f"Note: {note}" for note in self.notes)])
+        return "\n\n".join([*(table_text(*x[:2]) for x in self.tables().values()), remarks])
+
+    def tables(self) -> dict[str, Table]:
+        """The scores on each of the "tasks", and those "overall"."""
         overall = [
             {"method": method, self._title(): _cell(self.iqm[method], 3 if self.ranges else None)}
             | {f"P(beats {self.baseline})": _cell(self.improvement.get(method), 2)}
@@ -46,10 +53,12 @@ class Comparison:
             for method in self._ranking()
             if task in (estimates := self.task_iqm[method])
         ]
-        remarks = "\n".join([self._caption(), *(f"Note: {note}" for note in self.notes)])
-        return "\n\n".join([_table(by_task), _table(overall), remarks])
+        return {"tasks": _table(by_task, self._caption()), "overall": _table(overall, "")}
 
-    def draw(self, out: PathLike) -> None:
+    def write_json(self, out: PathLike) -> None:
+        write_json(Path(out), json.loads(json.dumps(vars(self))))  # tuples become lists
+
+    def draw(self, *out: PathLike) -> None:
         """The figures over all tasks, and under them each task's seeds."""
         methods, tasks = self._ranking(), self._all_tasks()
         labels = [literal(method) for method in methods]
@@ -83,7 +92,28 @@ class Comparison:
         for axes in (overall[0], each_task[0]):
             axes.set_yticks(range(len(methods)), labels)
             axes.set_ylim(len(methods) - 0.5, -0.5)
-        figures.save_figure(figure, Path(out))
+        figures.save_figure(figure, *map(Path, out))
+
+    def draw_profiles(self, *out: PathLike) -> None:
+        """For each score, the share of a method's runs that are above it."""
+        scores = {
+            method: [scaled(np.array(each[task]), self.ranges.get(task)) for task in self.tasks]
+            for method, each in self.scores.items()
+        }
+        pooled = np.concatenate([x for each in scores.values() for x in each])
+        margin = 0.02 * (np.ptp(pooled) or 1)
+        thresholds = np.linspace(pooled.min() - margin, pooled.max() + margin, 400)
+        figure, axes = figures.new_figure()
+        lines = []
+        for each, colour in zip(scores.values(), figures.colours(len(scores)), strict=True):
+            share, low, high = profile(each, thresholds)
+            axes.fill_between(thresholds, low, high, color=colour, alpha=0.2, linewidth=0)
+            lines += axes.plot(thresholds, share, color=colour)
+        axes.set_title("Performance profiles, with 95% intervals", fontsize="medium")
+        axes.set_xlabel(literal("normalised " * bool(self.ranges) + self.metric))
+        axes.set_ylabel("share of runs with a higher score")
+        axes.legend(lines, map(literal, scores), frameon=False, fontsize="small")
+        figures.save_figure(figure, *map(Path, out))
 
     def _ranking(self) -> list[str]:
         return sorted(self.iqm, key=lambda method: -round(self.iqm[method].value, 9))
@@ -110,9 +140,13 @@ class Comparison:
         return f"{len(self.scores[method][task])}" + (f" ({lost} diverged)" if lost else "")
 
 
-def _table(rows: list[dict[str, str]]) -> str:
+def scaled(scores: np.ndarray, span: tuple[float, float] | None) -> np.ndarray:
+    return scores if span is None else (scores - span[0]) / (span[1] - span[0] or 1)
+
+
+def _table(rows: list[dict[str, str]], caption: str) -> Table:
     columns = [name for name in rows[0] if any(row[name] for row in rows)]
-    return table_text(columns, ([row[name] for name in columns] for row in rows))
+    return Table(columns, [[row[name] for name in columns] for row in rows], caption)
 
 
 def _cell(estimate: Estimate | None, decimals: int | None = None) -> str:

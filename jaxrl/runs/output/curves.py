@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from jaxrl.errors import BadInput, unknown
+from jaxrl.runs.output.aggregates import interquartile_band
 from jaxrl.runs.store.metrics import PLACE
 from jaxrl.runs.store.results import Result, Results
 
@@ -52,8 +53,10 @@ def gap_edges(curve: Curve) -> np.ndarray:
     return curve[np.isnan(curve[:, 1]), 0].reshape(-1, 2)
 
 
-def quartiles(curves: list[Curve]) -> np.ndarray:
+def quartiles(curves: list[Curve], as_intervals: bool = False) -> np.ndarray:
     """[4, points]: steps and three quartiles, for as long as half of the curves last.
+
+    With `as_intervals`, the three are the interquartile mean and the ends of its 95% interval.
 
     Seeds that end early are often the best or the worst, so the last few would mislead. For the
     same reason, a gap in one curve is a gap in all.
@@ -65,6 +68,8 @@ def quartiles(curves: list[Curve]) -> np.ndarray:
     lasting = np.array([steps <= curve[-1, 0] + slack for curve in curves])
     values = np.array([np.interp(steps, *curve.T) for curve in curves])
     is_gap = (np.isnan(values) & lasting).any(0)
-    known = np.where(lasting, np.nan_to_num(values), np.nan)
-    found = np.where(is_gap, np.nan, np.nanpercentile(known, [25, 50, 75], 0))
-    return np.vstack([steps, found])[:, lasting.mean(0) >= 0.5]
+    if as_intervals:
+        found = interquartile_band(np.nan_to_num(values))
+    else:
+        found = np.nanpercentile(np.where(lasting, np.nan_to_num(values), np.nan), [25, 50, 75], 0)
+    return np.vstack([steps, np.where(is_gap, np.nan, found)])[:, lasting.mean(0) >= 0.5]

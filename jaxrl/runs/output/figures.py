@@ -74,15 +74,17 @@ def picture_format(out: Path) -> str:
     return kind
 
 
-def save_figure(figure: Any, out: Path) -> None:
+def save_figure(figure: Any, *out: Path) -> None:
+    from matplotlib import rc_context
     from matplotlib.text import Text
 
     for text in figure.findobj(Text):
         if fonts := {_font_with(x) for x in text.get_text() if not x.isascii()}:
             text.set_fontfamily([*text.get_fontfamily(), *sorted(filter(None, fonts))])
-    data = io.BytesIO()
-    figure.savefig(data, format=picture_format(out))
-    write_whole(out.expanduser(), data.getvalue())
+    for path in out:
+        with rc_context({"pdf.fonttype": 42}):  # TrueType: conferences refuse the default, Type 3
+            figure.savefig(data := io.BytesIO(), format=picture_format(path))
+        write_whole(path.expanduser(), data.getvalue())
 
 
 @functools.cache

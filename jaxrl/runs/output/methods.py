@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from jaxrl.agents import AGENTS
 from jaxrl.envs.registry import names_code
 from jaxrl.errors import BadInput
-from jaxrl.runs.config.layers import RunSettings, known_settings
+from jaxrl.runs.config.layers import Config, RunSettings, known_settings
 from jaxrl.runs.store.folder import Folder
 from jaxrl.runs.store.results import Result, Results, read_results
 from jaxrl.settings import settings_of
@@ -27,7 +27,8 @@ Item = TypeVar("Item")
 _NO_SETTINGS = ("format", "env", "env_options", "env_defaults", "sweep")
 # These wrappers change what a score means. The others only change what the agent learns from.
 _OF_THE_TASK = ("sticky_actions", "action_repeat", "random_starts", "time_limit")
-_OF_THE_METHOD = ("steps", "count_idle_steps", "reuse", "init_from")  # among the run's own
+# These are among the run's own settings.
+_OF_THE_METHOD = ("steps", "count_idle_steps", "reuse", "init_from", "teacher", "dataset")
 # These options of an environment, too, only change what is learned from.
 _OF_LEARNING = (
     *("env.observe_randomized", "env.actor_sees_privileged", "env.episodic_life"),
@@ -75,6 +76,8 @@ def _runs_under(path: Path) -> Iterator[Folder]:
         is_run = has_trained if has_config else len(records) == 2
         is_over = is_run or place in seen
         children[:] = [] if is_over else sorted(x for x in children if not x.startswith("."))
+        if folder.study.name in files:  # the runs that tuned must not score
+            children[:] = [x for x in children if x != "tuning"]
         seen.add(place)
         if is_run or has_config:
             found.append(folder)
@@ -89,13 +92,24 @@ def read_variants(label: str | None, folder: Folder, warn: Callable[[str], None]
     for runs in _grouped(results.runs, lambda run: repr((run.overrides, run.changed))).values():
         swept = {name: _text(x) for name, x in runs[0].overrides.items()}
         values = _stored_values(results.settings | runs[0].changed) | swept
-        if values["action_repeat"] == "1" and not _may_repeat(results.env):
-            values["action_repeat"] = "none"
-        of_task = [name for name in values if name in _OF_THE_TASK or name.startswith("env.")]
-        task = {name: values.pop(name) for name in of_task if name not in _OF_LEARNING}
+        task = _take_task(values, results.env)
         empty = Variant(results, label, [], swept, task, values)
         variants.setdefault(json.dumps([task, values], sort_keys=True), empty).runs.extend(runs)
     return list(variants.values())
+
+
+def task_settings(config: Config) -> Values:
+    """Those that will decide which task a run with this config belongs to."""
+    table = config.values | {"agent": config.agent, "env_options": config.env_options}
+    return {k: x for k, x in _take_task(_stored_values(table), config.env).items() if x != "none"}
+
+
+def _take_task(values: Values, env: str) -> Values:
+    """Takes the settings of the task out of `values`, and leaves those of the method."""
+    if values["action_repeat"] == "1" and not _may_repeat(env):
+        values["action_repeat"] = "none"
+    of_task = [name for name in values if name in _OF_THE_TASK or name.startswith("env.")]
+    return {name: values.pop(name) for name in of_task if name not in _OF_LEARNING}
 
 
 def _may_repeat(env: str) -> bool:

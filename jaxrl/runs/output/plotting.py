@@ -61,7 +61,7 @@ def plot(folders: Folders, out: PathLike, *, metric: str = "episode_return") -> 
     tasks = name_tasks(variants, swept=False)
     names = _line_names(tasks)
     lines = [Line(tasks[x], names[x], x.swept, curves[x]) for x in variants if curves[x]]
-    _draw_lines(lines, metric, Path(out))
+    draw_lines(lines, metric, Path(out))
 
 
 def draw_own_curve(folder: Folder) -> None:
@@ -71,12 +71,12 @@ def draw_own_curve(folder: Folder) -> None:
     methods = name_methods(tasks, swept=False)
     column = "episode_return"
     lines = [Line(tasks[x], methods[x], x.swept, seed_curves(x.runs, column)) for x in variants]
-    _draw_lines([line for line in lines if line.curves], column, folder.curve)
+    draw_lines([line for line in lines if line.curves], column, folder.curve)
 
 
 def draw(groups: dict[str, list[Curve]], metric: str, out: Path) -> None:
     """Draws each labelled group of curves as a line and a band."""
-    _draw_lines([Line("", label, {}, curves) for label, curves in groups.items()], metric, out)
+    draw_lines([Line("", label, {}, curves) for label, curves in groups.items()], metric, out)
 
 
 def _line_names(tasks: dict[Variant, str]) -> dict[Variant, str]:
@@ -94,7 +94,14 @@ def _line_names(tasks: dict[Variant, str]) -> dict[Variant, str]:
     return {x: f"{x.label or ''} {folders[paths[x]]}".strip() for x in tasks}
 
 
-def _draw_lines(lines: list[Line], metric: str, out: Path) -> None:
+def draw_lines(
+    lines: list[Line],
+    metric: str,
+    *out: Path,
+    as_intervals: bool = False,
+    colours: dict[str, Any] | None = None,
+) -> None:
+    """The bands are quartiles, or `as_intervals` those of the interquartile mean."""
     from matplotlib.lines import Line2D
     from matplotlib.ticker import EngFormatter
 
@@ -115,9 +122,11 @@ def _draw_lines(lines: list[Line], metric: str, out: Path) -> None:
     graded = _graded_setting(lines)
     shades = _colour_bar(figure, list(panels.values()), lines, graded) if graded else {}
     styles, seeds = _styles(lines, graded), dict[str, set[int]]()
+    for name in styles.keys() & (colours := colours or {}):
+        styles[name]["color"] = colours[name]
     for line in lines:
         axes, style = panels[line.panel], styles[line.label(graded)]
-        steps, low, middle, high = quartiles(line.curves)
+        steps, low, middle, high = quartiles(line.curves, as_intervals)
         if graded in line.swept:
             style = style | {"color": shades[line.swept[graded]], "linewidth": 1, "zorder": 1.9}
         else:
@@ -134,7 +143,9 @@ def _draw_lines(lines: list[Line], metric: str, out: Path) -> None:
             axes, [x for line in lines if line.panel == title for x in line.curves]
         )
     _legend(figure, list(panels.values()), {x: y for x, y in handles.items() if x})
-    figures.save_figure(figure, out)
+    if as_intervals:
+        figure.suptitle("Interquartile mean over seeds, with 95% intervals", fontsize="medium")
+    figures.save_figure(figure, *out)
 
 
 def _graded_setting(lines: list[Line]) -> str | None:

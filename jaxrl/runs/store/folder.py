@@ -37,6 +37,8 @@ class Folder:
         self.tensorboard = self.path / "tensorboard"
         self.diverged = self.path / "diverged"
         self.replaced = self.path / "replaced"
+        # A study's folder has a copy of its file, beside which the user's own may lie.
+        self.study = self.path / "study.lock.toml"
 
     def check_name(self) -> None:
         """Raises `BadInput` for a name that could not be made, printed or plotted."""

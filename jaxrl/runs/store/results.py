@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import math
 import os
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from jaxrl.errors import BadInput
 from jaxrl.runs.config.layers import read_config
 from jaxrl.runs.config.plan import MAX_RUNS
 from jaxrl.runs.config.run_settings import LATER, RunSettings
+from jaxrl.runs.config.sweeps import combinations, count_combinations
 from jaxrl.runs.store.checkpoints import CONFIG, Checkpoints
 from jaxrl.runs.store.folder import Folder
 from jaxrl.runs.store.metrics import Gap, describe_gaps, gaps, read_metrics
@@ -81,12 +81,13 @@ def planned_runs(folder: Folder, table: dict[str, Any]) -> list[tuple[int, dict[
         if not isinstance(table.get(name), str):
             raise BadInput(f'{folder.config} names no {name}. Put back its line {name} = "NAME".')
     settings, sweep = _run_settings(folder, table), table.get("sweep", {})
+    zipped = table.get(_key(table, "zip_sweep")) is True
     lists = isinstance(sweep, dict) and all(x and isinstance(x, list) for x in sweep.values())
-    if not lists or settings.seeds * math.prod(map(len, sweep.values())) > MAX_RUNS:
+    if not lists or settings.seeds * count_combinations(sweep, zipped) > MAX_RUNS:
         raise BadInput(f"{folder.config} has a [sweep] that no run can have had. Put it back.")
     planned = [
-        (seed, dict(zip(sweep, values, strict=True)))
-        for values in itertools.product(*sweep.values())
+        (seed, overrides)
+        for overrides in combinations(sweep, zipped)
         for seed in range(settings.seed, settings.seed + settings.seeds)
     ]
     with contextlib.suppress(BadInput):

@@ -25,21 +25,13 @@ def instructions_path(out: str | os.PathLike[str]) -> Path:
     return Path(f"{os.fspath(out)}.txt")
 
 
-def layers(env: Env) -> list[Env]:
-    """From the outermost wrapper, which is next to the agent, to the bare environment."""
-    return [env, *layers(env.env)] if isinstance(env, wrappers.EnvWrapper) else [env]
-
-
 def instructions(
-    exported: jax.export.Exported,
-    path: str,
-    env: Env | None,
-    applied: bool,
-    privileged: tuple[str, ...],
+    env: Env | None, applied: bool, privileged: tuple[str, ...], needs: str, example: list[str]
 ) -> str:
+    """`needs` are the packages that the lines of `example` run with."""
     points = [_UNKNOWN]
     if env is not None:
-        points = [point for layer in layers(env)[::-1] for point in _points(layer, applied)]
+        points = [x for layer in wrappers.layers(env)[::-1] for x in _points(layer, applied)]
         points = points or [
             "Call the policy on every step, with the environment's own observation."
         ]
@@ -50,8 +42,8 @@ def instructions(
         [
             "To get the trained behaviour, from the environment towards the policy:",
             *(textwrap.fill(point, 100, break_on_hyphens=False, **style) for point in points),
-            f"With only flatbuffers and jax {jax.__version__} or later installed:",
-            *(f"  {line}" for line in _example(exported, path)),
+            f"With only {needs} installed:",
+            *(f"  {line}" for line in example),
             "",
         ]
     )
@@ -109,7 +101,7 @@ def _adapter_points(env: Env) -> Iterator[str]:
     if env.spec.action_mask:
         yield (
             'If observations have an entry "action_mask", take it out. Pass that, or the mask that '
-            "the environment gives elsewhere, as the keyword, flat and with its parts side by side."
+            "the environment gives elsewhere, as action_mask, flat and with its parts side by side."
         )
     if names := env.spec.constants.get("agent_names"):
         yield f"The agent axis has, in this order: {', '.join(names)}. `alive` tells who plays."
@@ -154,7 +146,7 @@ def _atari(config: Any) -> str:
     )
 
 
-def _example(exported: jax.export.Exported, path: str) -> list[str]:
+def jax_example(exported: jax.export.Exported, path: str) -> list[str]:
     """Code that runs as it stands, and so shows each input's shape and type."""
     (obs, memory, first, _), others = jax.tree.unflatten(exported.in_tree, exported.in_avals)
     keywords = "".join(f", {name}={name}" for name in others)
@@ -168,6 +160,27 @@ def _example(exported: jax.export.Exported, path: str) -> list[str]:
         "seed = np.uint32(0)  # a new one for each step",
         *(f"{name} = {_arrays(x, 'ones')}" for name, x in others.items()),
         f"action, memory = policy.call(obs, memory, first, seed{keywords})",
+    ]
+
+
+def onnx_example(inputs: dict[str, Any], outputs: list[str], path: str) -> list[str]:
+    """The same for an ONNX file. `inputs` are one environment's shapes, by name."""
+    notes = {"first": "  # true on an episode's first observation"}
+    fills = {name: "zeros" if name.startswith(("obs", "memory")) else "ones" for name in inputs}
+    shapes = {name: ", ".join(["batch", *map(str, x.shape)]) for name, x in inputs.items()}
+    return [
+        "import numpy as np, onnxruntime",
+        f"session = onnxruntime.InferenceSession({path!r})",
+        "batch = 1",
+        "inputs = {",
+        *(
+            f"    {name!r}: np.{fills[name]}([{shapes[name]}], '{x.dtype}'),{notes.get(name, '')}"
+            for name, x in inputs.items()
+        ),
+        "}",
+        f"names = {outputs!r}",
+        "outputs = dict(zip(names, session.run(names, inputs)))",
+        "inputs['memory'] = outputs['next_memory']  # for the next step",
     ]
 
 

@@ -1,0 +1,1 @@
+"""A study: each method is tuned with one budget, trained on fresh seeds, and compared."""
