@@ -59,9 +59,9 @@ def improvement(scores: Sequence[ArrayLike], others: Sequence[ArrayLike]) -> Est
 def profile(scores: Sequence[ArrayLike], thresholds: np.ndarray) -> np.ndarray:
     """[3, thresholds]: the share of runs that score above each, and its 95% interval."""
     above = [np.asarray(each, float)[:, None] > thresholds for each in scores]
-    rng, shape = np.random.default_rng(0), (BAND_RESAMPLES, len(thresholds))
-    # Among a task's resampled runs, the number above one threshold is binomial.
-    shares = sum(rng.binomial(len(x), x.mean(0), shape) / len(x) for x in above) / len(above)
+    rng = np.random.default_rng(0)
+    draws = [rng.multinomial(len(x), np.full(len(x), 1 / len(x)), BAND_RESAMPLES) for x in above]
+    shares = np.mean([counts @ x / len(x) for counts, x in zip(draws, above, strict=True)], 0)
     band = np.percentile(shares, [2.5, 97.5], 0) * (1 if min(map(len, above)) > 1 else np.nan)
     return np.vstack([np.mean([x.mean(0) for x in above], 0), band])
 
