@@ -38,6 +38,7 @@ nav:
   - Home: index.md
   - Start:
       - tutorial.md
+      - tutorial-own-task.md
       - coming-from.md
       - glossary.md
       - installing.md
@@ -46,7 +47,8 @@ nav:
       - how-to/network.md
       - how-to/environment.md
       - how-to/debug.md
-      - how-to/sweep.md
+      - studies.md
+      - deploying.md
       - how-to/cluster.md
       - adding-an-agent.md
       - testing.md
@@ -55,6 +57,7 @@ nav:
       - agents/impala.md
       - agents/pqn.md
       - agents/sac.md
+      - agents/imitation.md
       - agents/curiosity.md
       - agents/feudal.md
       - agents/ic3net.md
