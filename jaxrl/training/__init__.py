@@ -1,4 +1,4 @@
-"""The loop. It is pure, and knows no concrete agent or environment."""
+"""The training loop. It is pure, and depends on no particular agent or environment."""
 
 from jaxrl.training.evaluation import evaluate
 from jaxrl.training.loop import FAULTS

@@ -1,4 +1,4 @@
-"""A stand-in for a host environment, for tracing shapes without starting a simulator."""
+"""A stand-in for an environment outside JAX, used to trace shapes without starting a simulator."""
 
 from typing import Any
 
@@ -13,12 +13,12 @@ from jaxrl.types import Env, PyTree, Spec, TimeStep
 
 
 def abstract_env(env: Env) -> Env:
-    """A JAX environment with the shapes of this one."""
+    """Returns a JAX environment with the same shapes as `env`."""
     return AbstractEnv(getattr(env, "blank_stats", {}), env.spec) if env.on_host else env
 
 
 class AbstractEnv(Env):
-    """Has a host environment's shapes and stats, as one JAX environment."""
+    """A single JAX environment with the shapes and statistics of one that runs outside JAX."""
 
     stats: dict[str, Array]
     original_spec: Spec = opaque()

@@ -1,4 +1,4 @@
-"""What is refused before anything compiles."""
+"""Checks that reject unsuitable agents, environments and sizes before training is compiled."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ from jaxrl.tuning.memory import device_memory, program_bytes, size_in_bytes
 from jaxrl.types import CARRY, PRIVILEGED, Agent, Env, TrainState
 
 _SCALAR_BYTES_PER_ROW = 32
-_COPIES = 16  # generously, of each number that a row feeds into a layer or gets out of one
+_COPIES = 16  # a generous count of the copies of each layer's inputs and outputs, per sample
 
 
 def check_kinds(agent: Agent, env: Env) -> None:
@@ -50,11 +50,11 @@ def check(agent: Agent, env: Env, devices: int = 1) -> None:
     length, count = agent.batch_shape(spec)
     check_divides(count, "environments", devices, "devices")
     if (horizon := padded_to(agent, spec)) is not None:
-        check_divides(length, "steps of rollout_length", horizon + 1, "rows of an episode")
+        check_divides(length, "steps of rollout_length", horizon + 1, "time steps of an episode")
     if length * count * (spec.agents or 1) == 1 and getattr(agent, "standardize_advantages", False):
         raise BadInput(
             "A batch of one step has a standardised advantage of 0, so the policy would never "
-            "move. Raise num_envs or rollout_length, or turn standardize_advantages off."
+            "change. Raise num_envs or rollout_length, or turn standardize_advantages off."
         )
     if isinstance(spec.action, spaces.MultiDiscrete) and len(spec.action.shape) > 1:
         raise BadInput(f"The actions have shape {spec.action.shape}. Make them a vector.")
@@ -63,7 +63,7 @@ def check(agent: Agent, env: Env, devices: int = 1) -> None:
     check_fits((length + 1) * count * row // devices, agent, env)
     if length * count >= CARRY:
         raise BadInput(
-            f"A batch of {length * count} steps is over the limit of 2^30. Make it less."
+            f"A batch of {length * count} steps is over the limit of 2^30. Make it smaller."
         )
     if spec.action_mask and isinstance(spec.action, spaces.Box):
         raise BadInput("An action mask needs discrete actions, but these are a Box. Remove it.")
@@ -71,7 +71,7 @@ def check(agent: Agent, env: Env, devices: int = 1) -> None:
 
 @functools.partial(jax.jit, static_argnums=3)
 def check_no_schedule(agent: Agent, env: Env, state: TrainState, axis_name: str | None) -> None:
-    """Raises `BadInput` if an update depends on `progress`. It need only be traced, and once."""
+    """Raises `BadInput` if an update depends on `progress`. Tracing this once is enough."""
     key, one = jax.random.key(0), abstract_env(env)
     window = collect(agent, env, state, 0.0)[1]
 
@@ -84,8 +84,8 @@ def check_no_schedule(agent: Agent, env: Env, state: TrainState, axis_name: str 
     for user, function in (("agent", learn), ("environment", play)):
         if _depends_on_argument(function):
             raise BadInput(
-                f"The {user} follows a schedule, which would stand still. Give iterate the run's "
-                "total as steps=N, or its progress from 0 to 1."
+                f"The {user} follows a schedule, which would never advance. Give iterate the "
+                "run's total as steps=N, or its progress from 0 to 1."
             )
 
 
@@ -95,7 +95,10 @@ def _depends_on_argument(function: Callable[[Array], Any]) -> bool:
 
 
 def check_fits(needed: int, agent: Agent, env: Env, state: TrainState | None = None) -> None:
-    """Raises `BadInput` if one device lacks this many bytes. `state` tells what they are for."""
+    """Raises `BadInput` if one device has fewer than `needed` bytes of memory.
+
+    If `state` is given, the message can name the replay buffer as the cause.
+    """
     if needed <= (available := device_memory()):
         return
     length, count = agent.batch_shape(env.spec)
@@ -110,12 +113,14 @@ def check_fits(needed: int, agent: Agent, env: Env, state: TrainState | None = N
 
 
 def footprint(agent: Agent, env: Env, state: TrainState, runs: int = 1, memories: int = 1) -> int:
-    """The bytes that one run needs. Raises `BadInput` if that many memories lack them together.
+    """Returns the bytes that one run needs.
 
-    A generous guess from the shapes serves where `runs` such runs fit with room to spare. Otherwise
-    the update is compiled, and the compiler is asked. `env` is from `abstract_env`.
+    Raises `BadInput` if the run does not fit when it is spread over `memories` separate device
+    memories. A generous estimate from the shapes is used if `runs` such runs fit with room to
+    spare. Otherwise the update is compiled, and the compiler's figure is used. `env` must come from
+    `abstract_env`.
     """
-    margin = size_in_bytes(replays_in(state)) // 2  # a run's peak is up to 2.5 times its replay
+    margin = size_in_bytes(replays_in(state)) // 2  # the peak is up to 2.5 x the replay buffer
     check_fits((2 * size_in_bytes(state) + margin) // memories, agent, env, state)
     spec = env.spec
     rows = math.prod(agent.batch_shape(spec)) * (spec.agents or 1)

@@ -1,4 +1,4 @@
-"""A chunk: many iterations in one compiled call, with their metrics reduced on the device."""
+"""Runs a chunk (many iterations in one compiled call), and sums its metrics on the device."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,12 +17,14 @@ _NOT_AVERAGED = ("env_steps", "fault")
 
 
 class Totals(NamedTuple):
-    """Sums since the last log point. They pass from chunk to chunk, so where a chunk ends
-    changes nothing."""
+    """The sums of the metrics since they were last logged.
+
+    The sums carry over from chunk to chunk, so the logs do not depend on where a chunk ends.
+    """
 
     sums: Any  # [metrics], in the order of `metric_names`
     weights: Any  # [metrics]
-    fault: Any  # the first fault, as an index into FAULTS
+    fault: Any  # the first non-finite quantity, as an index into FAULTS
     fault_update: Any  # how many updates were complete before it
 
     @staticmethod
@@ -43,9 +45,12 @@ class Totals(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """The valid steps that each run's schedules span. With 0 steps they follow the iterations."""
+    """The number of environment steps that each run's schedules span.
 
-    start: Counter  # the run's count when the stage began
+    If `steps` is 0, the schedules follow the iterations instead.
+    """
+
+    start: Counter  # the run's step count when the stage began
     steps: Any
 
     @staticmethod
@@ -74,9 +79,10 @@ def run_chunk(
     axis_name: str | None,
     collected: Collected | None = None,
 ) -> tuple[TrainState, Totals, Trajectory | None]:
-    """Runs iterations span[0] to span[1] of span[2]. No length is compiled in.
+    """Runs iterations span[0] to span[1] out of a total of span[2].
 
-    A span of one iteration may come with what was `collected` for it.
+    The span is traced, so one compiled program serves chunks of any length. For a span of one
+    iteration, the caller may pass the rollout that it has already `collected`.
     """
     given = () if collected is None else (collected,)
 
@@ -88,7 +94,8 @@ def run_chunk(
     if env.on_host:
         return _repeat_until_fault(update, state, totals, span)
 
-    # It runs past a fault, since a JAX environment can be played again up to there.
+    # The loop continues past a non-finite value, since a JAX environment can be rerun up to that
+    # point.
     def step(carry: tuple[Array, TrainState, Totals]) -> tuple[Array, TrainState, Totals]:
         return carry[0] + 1, *update(*carry)[:2]
 
@@ -99,9 +106,9 @@ def run_chunk(
 def _repeat_until_fault(
     update: Callable[..., Any], state: TrainState, totals: Any, span: Array
 ) -> tuple[TrainState, Any, Trajectory]:
-    """Stops at a fault, with the agent's last good state and the offending window.
+    """Stops at the first non-finite value, and returns the last good state and the bad rollout.
 
-    A replay is not turned back, since that would copy it at every update.
+    A replay buffer is not rolled back, since that would require a copy of it at every update.
     """
 
     def step(carry: tuple[Array, TrainState, Any, Trajectory]) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Runs that can share a program: their shapes and sizes, their first state, their evaluation."""
+"""The shapes, memory use, initial state and evaluation of runs that share a compiled program."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ from jaxrl.types import Agent, Env, Stage, TrainState
 
 
 class Ensemble:
-    """Runs that differ only in their seeds and float settings."""
+    """A set of runs that differ only in their seeds and float settings."""
 
     def __init__(
         self,
@@ -55,14 +55,14 @@ class Ensemble:
         return initial_state.eval_shape(*select((self.agents, self.envs, self.keys), 0))
 
     def footprint(self) -> int:
-        """One run's bytes, over all its devices. Raises `BadInput` if they do not fit."""
+        """Returns one run's bytes over all its devices. Raises `BadInput` if they do not fit."""
         agent, env, key = select((self.agents, self.envs, self.keys), 0)
         like, memories = abstract_env(env), separate_memories(self.sharding.parts_of_a_run)
         state = initial_state.eval_shape(agent, like, key)
         return footprint(agent, like, state, self.runs, memories)
 
     def init(self, index: int = 0, stage: Stage | None = None, previous: Any = None) -> TrainState:
-        """Each run's state at the start of a stage, given its state at the end of the last."""
+        """Returns each run's state at the start of a stage, given the previous stage's result."""
 
         def one(agent: Agent, env: Env, key: Any, previous: TrainState | None) -> TrainState:
             fresh = initial_state(agent, env, stage_key(key, index))
@@ -75,15 +75,20 @@ class Ensemble:
     def evaluate(
         self, state: TrainState, chosen: np.ndarray, episodes: int, greedy: bool, limit: int
     ) -> dict[str, np.ndarray]:
-        """[chosen runs, episodes] figures of fresh episodes, which depend on seed and state."""
+        """Evaluates the `chosen` runs, and returns metrics of shape [chosen runs, episodes].
+
+        The episodes are new ones, determined by each run's seed and state.
+        """
         program, arguments = self.evaluator(state, chosen, episodes, limit)
         return select(_fetched(program()(greedy, *arguments)), slice(np.count_nonzero(chosen)))
 
     def evaluator(
         self, state: TrainState, chosen: np.ndarray, episodes: int, limit: int
     ) -> tuple[Callable[[], Any], Any]:
-        """Starts compiling `evaluate`'s program on another thread. Gives a call that waits for
-        it, and the program's arguments after `greedy`."""
+        """Starts compiling the program of `evaluate` on another thread.
+
+        Returns a function that waits for the program, and the program's arguments after `greedy`.
+        """
 
         def one(greedy: Any, agent: Agent, env: Env, key: Any, state: TrainState) -> Any:
             key = jax.random.fold_in(key, state.updates)
@@ -92,7 +97,8 @@ class Ensemble:
         def each(greedy: Any, *arguments: Any) -> dict[str, jax.Array]:
             return over_runs(functools.partial(one, greedy), size)(*arguments)
 
-        # Filled up to a power of 4, any number of runs takes one of a few programs.
+        # The number of runs is padded to a power of 4, so that only a few programs are ever
+        # compiled.
         runs = np.flatnonzero(chosen)
         size = min(4 ** math.ceil(math.log2(len(runs)) / 2), self.runs)
         everything = self.agents, self.envs, self.keys, state.with_per_env(None)
@@ -113,7 +119,7 @@ class Ensemble:
 
 
 def in_background(work: Callable[[], Any]) -> Callable[[], Any]:
-    """Starts the work on another thread, and gives a call that waits for its result."""
+    """Starts `work` on another thread, and returns a function that waits for its result."""
     thread = ThreadPoolExecutor(1)
     future = thread.submit(work)
     thread.shutdown(wait=False)
@@ -121,8 +127,10 @@ def in_background(work: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def _fetched(results: Any) -> Any:
-    """Waiting raises if an array could not be allocated, where fetching it at once would hang.
+    """Waits for the results, and copies them to NumPy arrays.
 
-    It copies, since JAX would share a view's memory when it is placed again, and free it late.
+    If an array could not be allocated, waiting raises an error, whereas fetching it at once would
+    hang. A view would not do, since JAX would share its memory when it is placed on a device again,
+    and would free that memory late.
     """
     return jax.tree.map(np.array, jax.block_until_ready(results))

@@ -1,4 +1,7 @@
-"""Evaluation: each of N environments plays exactly one episode, so short ones are not favoured."""
+"""Evaluation of a trained agent.
+
+Each of N environments runs exactly one episode, so that short episodes are not over-represented.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -34,12 +37,13 @@ from jaxrl.types import Agent, AgentState, Env, PyTree, TimeStep, TrainState, Wi
 
 EPISODES = Setting("episodes", int, metadata={"low": 1, "high": 1_000_000})
 MAX_LENGTH = 100_000
-# Hears the time and which episodes are over, after each step that is not part of a compiled loop.
+# An optional callback that receives the step number and which episodes have ended. It is called
+# after each step that is not part of a compiled loop.
 onlooker: ContextVar[Callable[[Array, Array], None] | None] = ContextVar("onlooker", default=None)
 
 
 class Games(NamedTuple):
-    """N episodes in progress."""
+    """The state of N evaluation episodes in progress."""
 
     play: Play
     memory: PyTree
@@ -58,18 +62,21 @@ def evaluate(
     greedy: bool | Array = False,
     max_length: int = MAX_LENGTH,
 ) -> dict[str, Array]:
-    """Plays fresh episodes, and changes nothing in `state`.
+    """Runs the agent on new episodes and returns their scores. `state` is not changed.
 
-    It can be jitted and vmapped, unless the environment runs on the host.
+    The function can be jitted and vmapped, unless the environment runs outside JAX, as those of
+    Gymnasium and envpool do.
 
     Args:
-        greedy: Take the most likely action instead of sampling. If it is traced, one compiled
-            program serves for both.
-        max_length: An episode that has not ended after this many steps counts as it stands.
+        greedy: Whether to take the most likely action instead of sampling one. If this is a traced
+            value, one compiled program handles both cases.
+        max_length: An episode that has not ended after this many steps is cut off, and counts with
+            the return that it has so far.
 
     Returns:
-        "return", "length" and the environment's own figures, such as "success", each [episodes].
-        For a team, "return" is the mean over agents, and "agent_N_return" is each one's own.
+        A dict of arrays of shape [episodes]: "return", "length" and the environment's own
+        statistics, such as "success". In a multi-agent environment, "return" is the mean over the
+        agents, and "agent_N_return" is the return of agent N.
     """
     episodes = EPISODES.parse(episodes)
     check_playable(agent, state.agent, env, episodes)
@@ -84,14 +91,14 @@ def evaluate(
     figures = jax.tree.map(lambda *each: jnp.concatenate(each)[:episodes], *rounds)
     if callable(score := env.spec.constants.get("score")):
         figures = figures | {"score": score(figures)}
-    if env.on_host and "success" in figures:  # it is NaN until the environment first tells of one
+    if env.on_host and "success" in figures:  # NaN until the environment first reports it
         success = figures.pop("success")
         figures |= {} if jnp.isnan(success).all() else {"success": jnp.nan_to_num(success)}
     return figures
 
 
 def figure_names(env: Env) -> list[str]:
-    """Those that `evaluate` returns, found without playing."""
+    """Returns the names of the metrics that `evaluate` returns, without running an episode."""
 
     def figures() -> dict[str, Array]:
         row = abstract_env(env).reset(jax.random.key(0), 1.0)[1]
@@ -101,7 +108,10 @@ def figure_names(env: Env) -> list[str]:
 
 
 def outcome(agent: Agent, state: TrainState, env: Env, key: Array) -> str | None:
-    """`env.describe` at the end of one greedy episode. None is played if it has nothing to say."""
+    """Returns the text of `env.describe` at the end of one greedy episode.
+
+    If the environment has no description, no episode is run and the result is None.
+    """
 
     def describe(states: PyTree) -> str | None:
         return env.describe(jax.tree.map(lambda x: x[0], jax.device_get(states)))
@@ -115,7 +125,7 @@ def outcome(agent: Agent, state: TrainState, env: Env, key: Array) -> str | None
 def watch(
     agent: Agent, state: TrainState, env: Env, key: Array, greedy: bool
 ) -> Iterator[tuple[PyTree, PyTree]]:
-    """Plays one episode, and yields the arguments of `env.render` for each of its rows."""
+    """Runs one episode, and yields the arguments of `env.render` for each time step."""
     check_playable(agent, state.agent, env, 1)
     games, extras = begin(agent, env, key, 1, _kept(env, state)), None
     step, weights = _compiled(env, proceed, (5,)), state.agent.replace(per_env=None)
@@ -130,10 +140,10 @@ def watch(
 def transitions(
     agent: Agent, state: TrainState, env: Env, key: Array, episodes: int, greedy: bool, limit: int
 ) -> Iterator[tuple[np.ndarray, TimeStep, np.ndarray, TimeStep]]:
-    """Plays the episodes of `evaluate`, step by step.
+    """Runs the same episodes as `evaluate`, and yields their transitions one step at a time.
 
-    For those that take a step, it yields their numbers, the rows before, the actions, and the rows
-    after. An episode that reaches `limit` is marked `last` there.
+    Each item covers the episodes that took a step. It holds their indices, the time steps before,
+    the actions, and the time steps after. An episode that reaches `limit` is marked `last` there.
     """
     check_playable(agent, state.agent, env, episodes)
     step, weights = _compiled(env, proceed, (5,)), state.agent.replace(per_env=None)
@@ -153,7 +163,7 @@ def transitions(
 
 
 def check_playable(agent: Agent, state: AgentState, env: Env, episodes: int) -> None:
-    """Raises `BadInput` unless the agent can play this many episodes of `env` at once."""
+    """Raises `BadInput` unless the agent can run this many episodes of `env` at once."""
     check_kinds(agent, env)
     trained, spec = state.spec, env.spec
     shapes = [jax.tree.map(lambda s: s.shape, each.obs) for each in (trained, spec)]
@@ -167,8 +177,8 @@ def check_playable(agent: Agent, state: AgentState, env: Env, episodes: int) -> 
 
 
 def begin(agent: Agent, env: Env, key: Array, episodes: int, trained: PyTree) -> Games:
-    """Starts the episodes, with the persistent state that `trained` holds."""
-    key = jax.random.fold_in(keys.from_user(key), 0)  # not the starts that training had
+    """Starts the episodes, with the persistent environment state given in `trained`."""
+    key = jax.random.fold_in(keys.from_user(key), 0)  # avoids the initial states of training
     starts = keys.per_env(key, Use.START, jnp.arange(episodes))
     env_state, timestep = collector_for(env).reset(starts, 1.0)
     over = jnp.zeros(episodes, bool)
@@ -182,7 +192,7 @@ def begin(agent: Agent, env: Env, key: Array, episodes: int, trained: PyTree) ->
 def proceed(
     agent: Agent, state: AgentState, env: Env, games: Games, key: Array, greedy: Any
 ) -> tuple[Games, Array, PyTree]:
-    """One step of every episode. Also returns the actions and extras, for a video."""
+    """Takes one step in every episode. Also returns the actions and extras, which a video needs."""
     (_, before), memory, figures, over, time = games
     decide = functools.partial(_decide, agent, state, env, memory, before, key, time)
     if isinstance(greedy, jax.core.Tracer):  # no video is made then, so the extras are dropped
@@ -228,7 +238,7 @@ def _unfinished(over: Array, time: Array, limit: int) -> Array:
 
 
 def _kept(env: Env, state: TrainState) -> PyTree:
-    """The persistent state that training has left in the environments."""
+    """Returns the persistent state that training has left in the environments."""
     return [] if env.on_host else persistent(state.actors)
 
 
@@ -265,8 +275,11 @@ def _play(
 
 
 def _compiled(env: Env, function: Callable[..., Any], static: tuple[int, ...]) -> Any:
-    """With a host environment it stays in Python, so that nothing compiles again for the next
-    evaluation's pool, and no cache keeps this one alive."""
+    """Jits `function`, unless the environment runs outside JAX.
+
+    In that case the function stays in Python, so that nothing is compiled again for the next
+    evaluation's pool of environments, and no cache keeps the current pool alive.
+    """
     if not env.on_host:
         return jax.jit(function, static_argnums=static)
     return lambda *inputs: function(
@@ -275,8 +288,11 @@ def _compiled(env: Env, function: Callable[..., Any], static: tuple[int, ...]) -
 
 
 def _rounds(agent: Agent, env: Env, key: Array, episodes: int) -> list[tuple[int, int, Array]]:
-    """Each round's first episode, size and key. Of a scarce simulator, no more copies may be open
-    than training has. Every other environment plays one round."""
+    """Splits an evaluation into rounds, and returns each round's first episode, size and key.
+
+    A simulator marked `is_scarce` may not have more copies open than training uses. Every other
+    environment runs all episodes in one round.
+    """
     count = agent.batch_shape(env.spec)[1]
     if episodes <= count or not getattr(env, "is_scarce", False):
         return [(0, episodes, key)]

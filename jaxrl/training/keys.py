@@ -1,4 +1,4 @@
-"""Where randomness comes from. An environment's keys depend on its global index, not its device."""
+"""The random keys of a run. An environment's keys depend on its global index, not on its device."""
 
 import enum
 from typing import Any
@@ -14,7 +14,7 @@ _SALT = 0x6A61_7872  # keeps our streams apart from what a user derives from the
 
 
 class Use(enum.IntEnum):
-    """The independent streams that branch from a key."""
+    """The independent random streams that are derived from a key."""
 
     WEIGHTS = 0
     START = 1
@@ -26,7 +26,7 @@ class Use(enum.IntEnum):
 
 
 def from_user(key: Array) -> Array:
-    """A threefry key from a typed or legacy key of any kind."""
+    """Returns a threefry key, given a typed or legacy key of any implementation."""
     data = jax.random.key_data(key)
     if data.shape != (2,):
         data = jax.random.bits(key, (2,), jnp.uint32)
@@ -39,15 +39,16 @@ def as_key(data: Array) -> Array:
 
 
 def branch(key: Array, use: Use) -> Array:
-    """The key for one use. `key` must be freshly hashed, as by `from_user` or `fold_in`."""
+    """Returns the key for one use. `key` must be freshly hashed, as by `from_user` or `fold_in`."""
     return per_env(key, use, jnp.zeros((), jnp.uint32))
 
 
 def per_env(key: Array, use: Use, indices: Array, steps: int | None = None) -> Array:
-    """[B] keys for the environments with these global indices, or [T, B] given `steps`.
+    """Returns a key for each of the environments with these global indices.
 
-    Threefry is a cipher, so keys need only differ to give independent streams (Salmon et al.
-    2011). Offsetting a hashed key therefore serves as well as splitting it, and costs nothing.
+    The shape is [B], or [T, B] if `steps` is given. Threefry is a cipher, so any distinct keys give
+    independent streams (Salmon et al. 2011). Adding an offset to a hashed key is therefore as good
+    as splitting it, and costs nothing.
     """
     time = 0 if steps is None else jnp.arange(steps, dtype=jnp.uint32)[:, None]
     offsets = jnp.broadcast_arrays(jnp.uint32(indices), jnp.uint32(time * len(Use) + use.value))

@@ -1,4 +1,4 @@
-"""One iteration of the one loop: act for a window, learn from it, and report."""
+"""One iteration of the training loop: collect a rollout, learn from it, and report metrics."""
 
 import functools
 
@@ -26,7 +26,8 @@ from jaxrl.types import (
     avoiding_names,
 )
 
-# What the metric "fault" indexes: the first quantity of an iteration that was not finite.
+# The metric "fault" is an index into this tuple. It names the first quantity of an iteration that
+# was NaN or infinite.
 FAULTS = (None, "observation", "reward", "loss", "gradient")
 
 Collected = tuple[Actors, Trajectory]
@@ -41,9 +42,10 @@ def advance(
     axis_name: str | None,
     collected: Collected | None = None,
 ) -> tuple[TrainState, Metrics, Trajectory]:
-    """One iteration, with its metrics and its window. It is jitted so that it is traced only once.
+    """Runs one iteration, and returns the new state, the metrics and the rollout.
 
-    `collected` is what `collect` gives for this state, if it has been called already.
+    The function is jitted so that it is traced only once. If `collect` has already been called for
+    this state, pass its result as `collected`.
     """
     device = 0 if axis_name is None else jax.lax.axis_index(axis_name)
     actors, trajectory = collected or collect(agent, env, state, progress, device)
@@ -79,24 +81,24 @@ def advance(
 def collect(
     agent: Agent, env: Env, state: TrainState, progress: ArrayLike, device: ArrayLike = 0
 ) -> Collected:
-    """The acting half of an iteration."""
+    """Collects one rollout, which is the acting half of an iteration."""
     key = _update_key(state)
     acting = acting_state(state)
     return collector_for(env).collect(agent, acting, state.actors, key, progress, device)
 
 
 def collector_for(env: Env) -> DeviceCollector | HostCollector:
-    """A new collector. It costs nothing until it is used, and `env` may be traced."""
+    """Returns a new collector for `env`, which may be traced. It costs nothing until it is used."""
     return HostCollector(env) if env.on_host else DeviceCollector(env)
 
 
 def acting_state(state: TrainState) -> AgentState:
-    """The agent's state that plays the next window."""
+    """Returns the agent state that collects the next rollout."""
     return state.agent if state.acting is None else state.agent.replace(shared=state.acting)
 
 
 def acting_weights(state: AgentState) -> PyTree:
-    """What acting may read of an agent's state: all that is shared, but for the optimisers."""
+    """Returns what acting may read of an agent's state: `shared`, without the optimisers."""
     return jax.tree.map(
         lambda node: Model(node.params, None) if isinstance(node, Model) else node,
         state.shared,
@@ -105,7 +107,7 @@ def acting_weights(state: AgentState) -> PyTree:
 
 
 def without_lag(state: TrainState) -> TrainState:
-    """The same state, whose next window is played by its latest weights."""
+    """Returns the same state, set to collect its next rollout with the latest parameters."""
     return state if state.acting is None else state.replace(acting=acting_weights(state.agent))
 
 
@@ -114,7 +116,7 @@ def _update_key(state: TrainState) -> Array:
 
 
 def _non_finite(trajectory: Trajectory, diagnostics: Metrics) -> Array:
-    """One flag for each of FAULTS."""
+    """Returns one flag for each entry of FAULTS."""
     losses = [x for name, x in diagnostics.items() if name.endswith("loss")]
     gradients = [x for name, x in diagnostics.items() if name.endswith("grad_norm")]
     steps = trajectory.steps

@@ -1,4 +1,4 @@
-"""The program of a run whose host environments step while it learns."""
+"""The program for a run whose environments step outside JAX while the agent learns."""
 
 import contextlib
 from collections.abc import Sequence
@@ -29,13 +29,13 @@ def program_for(
 
 
 class Overlapped(Program):
-    """Its chunks are loops in Python, over the two compiled halves of an iteration."""
+    """A program whose chunks are Python loops over the compiled acting and learning halves."""
 
     _ahead: Any = None
 
     def place(self, state: TrainState) -> TrainState:
         if self._ahead is not None:
-            self._ahead.next = None  # it followed another state
+            self._ahead.next = None  # that rollout was collected for another state
         return super().place(state)
 
     def compile(self, placed: TrainState, totals: Totals) -> None:

@@ -1,4 +1,7 @@
-"""The compiled chunk that trains several runs on several devices."""
+"""The compiled program that trains several runs on several devices.
+
+One call of the program runs many iterations, and is called a chunk.
+"""
 
 import functools
 from collections.abc import Callable
@@ -21,34 +24,44 @@ from jaxrl.tuning.compiler import compiler_options
 from jaxrl.tuning.memory import device_memory, shares_the_hosts_memory, size_in_bytes
 from jaxrl.types import Actors, Agent, Counter, Env, TrainState, Trajectory
 
-Span = tuple[int, int, int]  # from one iteration up to another, of a total
-_ROOMY = 1 / 8  # of a device's memory: a state this small can be there three times over
+Span = tuple[int, int, int]  # the first iteration, the end (exclusive) and the run's total
+_ROOMY = 1 / 8  # a state below this fraction of a device's memory can be held three times
 
 
 class Program(Ensemble):
-    """Trains an ensemble. A state is either as saved, on the host, or `placed` on the devices."""
+    """Trains an ensemble of runs.
+
+    A state is either in its saved form on the host, or `placed`, which means on the devices.
+    """
 
     compiled: Any = None
     _compiling: Callable[[], Any] | None = None
-    _window: Trajectory | None = None  # what the collector kept of the latest chunk
+    _window: Trajectory | None = None  # the rollout kept from the latest chunk, if any
 
     @functools.cached_property
     def donates(self) -> bool:
-        """Whether a chunk overwrites its state, for want of room to keep earlier ones.
+        """Whether a chunk overwrites its input state, because there is no room for earlier states.
 
-        Those are then kept on the host, which on a CPU would save nothing.
+        Earlier states are then kept on the host. On a CPU that would save no memory.
         """
         size, room = size_in_bytes(self.template) * self.runs, device_memory() * self.devices
         return size > _ROOMY * room and not shares_the_hosts_memory()
 
     @functools.cached_property
     def budget(self) -> Budget:
-        """It may be set between chunks. By default, progress is the share of a span's total."""
+        """The steps that the schedules span, which may be set between chunks.
+
+        By default, progress is the fraction of a span's total iterations.
+        """
         return Budget.of([0] * self.runs)
 
     @functools.cached_property
     def metric_names(self) -> list[str]:
-        """From a trace of the update as the chunk will see it, so that the two share that trace."""
+        """The names of the metrics.
+
+        They come from tracing the update exactly as the chunk does, so that the chunk can reuse the
+        trace.
+        """
         names, (agent, env, key) = [], select((self.agents, self.envs, self.keys), 0)
         env = abstract_env(env)
         whole = initial_state.eval_shape(agent, env, key)
@@ -64,7 +77,7 @@ class Program(Ensemble):
         return names
 
     def place(self, state: TrainState) -> TrainState:
-        """Lays a state out over this process's devices."""
+        """Distributes a state over this process's devices."""
         placed = self.sharding.put(state)
         if not self.on_host:
             return placed
@@ -73,20 +86,23 @@ class Program(Ensemble):
         )
 
     def fetch(self, placed: TrainState) -> TrainState:
-        """The reverse of `place`. A host environment's episodes cannot be copied out."""
+        """Reverses `place`. The episodes of an environment outside JAX cannot be copied out."""
         return self.sharding.gather(placed.replace(actors=None) if self.on_host else placed)
 
     def env_steps(self, placed: TrainState) -> np.ndarray:
-        """Each run's count, without fetching the rest."""
+        """Returns each run's step count, without fetching the rest of the state."""
         counters = map(Counter, *self.sharding.gather(placed.env_steps))
         return np.array([int(counter) for counter in counters], np.int64)
 
     def held(self, placed: TrainState) -> TrainState:
-        """The same state, safe from the next chunk. It leaves the devices only for lack of room."""
+        """Returns the state in a form that the next chunk cannot overwrite.
+
+        It is moved to the host only if the devices lack room.
+        """
         return jax.tree.map(np.array, placed) if self.donates else placed
 
     def chunk(self) -> Any:
-        """The function that `run` compiles. It takes a placed state and then `arguments`."""
+        """Returns the function that `run` compiles. It takes a placed state, then `arguments`."""
         axis_name, each = self.sharding.axis_name, self.sharding.runs_on_a_device
 
         def on_device(state: TrainState, agent: Agent, env: Env, *others: Any) -> Any:
@@ -112,13 +128,13 @@ class Program(Ensemble):
             self._compiling = in_background(self._lowered(self.place(blank), totals))
 
     def compile(self, placed: TrainState, totals: Totals) -> None:
-        """Compiles the chunk, if that is still to do."""
+        """Compiles the chunk, unless it is compiled already."""
         if self.compiled is not None:
             return
         with self._timed():
             if jax.process_count() > 1:
-                # Compiled ahead of time, a pmap would ask for the arrays of all processes. So it
-                # is compiled by a call that runs no iteration.
+                # A pmap that is compiled ahead of time would ask for the arrays of all processes.
+                # It is therefore compiled by a call that runs no iterations.
                 program, arguments = self.chunk(), self.arguments(totals, (0, 0, 1))
                 jax.block_until_ready(program(self.held(placed), *arguments))
                 self.compiled = program
@@ -128,7 +144,7 @@ class Program(Ensemble):
                 self.compiled = self._lowered(placed, totals)()
 
     def run(self, placed: TrainState, totals: Totals, span: Span) -> tuple[TrainState, Totals]:
-        """Runs a span of iterations. It may use up `placed`: see `held`."""
+        """Runs a span of iterations. This may overwrite `placed`; use `held` to keep a copy."""
         self.compile(placed, totals)
         arguments = self.arguments(totals, span)
         placed, totals, self._window = run_raising_host_errors(self.compiled, placed, *arguments)
@@ -137,16 +153,16 @@ class Program(Ensemble):
     def last_good(
         self, before: TrainState, after: TrainState, totals: Totals, span: Span
     ) -> tuple[TrainState, Totals]:
-        """What `run` gives up to a fault, which came at the end of `span`.
+        """Returns the result of `run` up to a non-finite value that arose at the end of `span`.
 
-        `before` and `totals` are what the chunk started from, and `after` is its result.
+        `before` and `totals` are the chunk's inputs, and `after` is its resulting state.
         """
-        if self.on_host:  # its chunk has stopped there
+        if self.on_host:  # the chunk has already stopped at that point
             return after.with_per_env(before.agent.per_env), totals
         return self.run(before, totals, span)
 
     def window(self, run: int, state: TrainState, progress: float) -> Trajectory:
-        """The batch that one run collects from `state`, its last good one."""
+        """Returns the rollout that one run collects from `state`, its last good state."""
         if self.on_host:
             return self.sharding.first_share(self._window)
         agent, env = select((self.agents, self.envs), run)
@@ -159,12 +175,12 @@ class Program(Ensemble):
             self.collector.close()
 
     def _actors(self, state: TrainState) -> Actors:
-        """Those of the host environment, whose pool is opened on the first call."""
+        """Returns the actors of an environment outside JAX. The first call opens its pool."""
         agent, key, updates = select((self.agents, self.keys, state.updates), 0)
         return self.collector.start(agent, stage_key(key, int(updates)), self.devices)
 
     def _lowered(self, placed: TrainState, totals: Totals) -> Callable[[], Any]:
-        """Traces the chunk, and gives the call that compiles it."""
+        """Traces the chunk, and returns a function that compiles it."""
         with using(self.tuning):
             lowered = self.chunk().lower(placed, *self.arguments(totals, (0, 0, 1)))
             return functools.partial(lowered.compile, compiler_options())

@@ -1,4 +1,4 @@
-"""What all collectors share: starting and acting in B environments, and making a window."""
+"""Code that all collectors share: resetting B environments, acting, and assembling a rollout."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,17 +23,20 @@ from jaxrl.types import (
     WithLogProb,
 )
 
-Play = tuple[PyTree, TimeStep]  # the environments' states and their latest rows
+Play = tuple[PyTree, TimeStep]  # the environments' states and their latest time steps
 _NO_FIGURES = ("reward", "agent_rewards", "game_over")  # these stats are read in other ways
 
 
 def padded_to(agent: Agent, spec: Spec) -> int | None:
-    """The length that episodes are padded to. An agent that is not made for teams needs none."""
+    """Returns the length that episodes are padded to, or None.
+
+    A single-agent method needs no padding in a multi-agent environment.
+    """
     return spec.horizon if spec.agents is None or agent.multi_agent else None
 
 
 def start(agent: Agent, env: Env, reset: Callable[..., Play], key: Array, indices: Array) -> Actors:
-    """New episodes and empty memories for the environments with these global indices."""
+    """Starts new episodes, with empty memories, in the environments with these global indices."""
     state, timestep = reset(per_env(from_user(key), Use.START, indices), 0.0)
     memory = empty_memories(agent, env, len(indices))
     return Actors(share_persistent(state, state), timestep, memory, empty_sums(timestep))
@@ -45,20 +48,20 @@ def empty_memories(agent: Agent, env: Env, count: int) -> PyTree:
 
 
 def noise(agent: Agent, env: Env, keys: Array) -> PyTree:
-    """`agent.noise` for each of B environments."""
+    """Calls `agent.noise` for each of B environments."""
     return jax.vmap(lambda key: agent.noise(env.spec, key))(keys)
 
 
 def act(
     agent: Agent, state: AgentState, memory: PyTree, timestep: TimeStep, noise: PyTree, greedy: bool
 ) -> tuple[Array, PyTree, PyTree]:
-    """`agent.act` in each of B environments."""
+    """Calls `agent.act` for each of B environments."""
     state = state.replace(per_env=None)
     return jax.vmap(lambda m, t, n: agent.act(state, m, t, n, greedy))(memory, timestep, noise)
 
 
 def draws(agent: Agent, env: Env, key: Array, indices: Array, length: int) -> dict[str, PyTree]:
-    """[T, B]: the randomness of acting and of stepping, for a whole window."""
+    """Draws the randomness for acting and stepping in a whole rollout, with shape [T, B]."""
     return {
         "act": jax.vmap(lambda k: noise(agent, env, k))(per_env(key, Use.ACT, indices, length)),
         "step": per_env(key, Use.STEP, indices, length),
@@ -68,7 +71,11 @@ def draws(agent: Agent, env: Env, key: Array, indices: Array, length: int) -> di
 def window(
     actors: Actors, play: Play, memory: PyTree, rows: TimeStep, action: Array, extras: PyTree
 ) -> tuple[Actors, Trajectory]:
-    """The actors and the trajectory after acting on [T, B] rows, up to `play` and `memory`."""
+    """Returns the actors and the trajectory at the end of a rollout.
+
+    `rows` holds the [T, B] time steps that were acted on. `play` and `memory` are the environments
+    and the agent's memory after the last action.
+    """
     env_state, timestep = play
     steps = jax.tree.map(lambda x, last: jnp.concatenate([x, last[None]]), rows, timestep)
     episode, ended, episodes = _tally_window(actors.episode, steps)
@@ -79,26 +86,26 @@ def window(
 
 
 def empty_sums(timestep: TimeStep) -> dict[str, Array]:
-    """The sums of episodes that have just begun, one for each of these rows."""
+    """Returns zero sums for episodes that have just begun, one for each environment."""
     return {name: jnp.zeros(timestep.last.shape, jnp.float32) for name in _terms(timestep)}
 
 
 def tally(
     episode: dict[str, Array], valid: Array, after: TimeStep
 ) -> tuple[dict[str, Array], Array]:
-    """Adds one transition to each episode. Returns all its figures, and whether it is over."""
+    """Adds one transition to each episode, and returns its statistics and whether it has ended."""
     stats = {k: v for k, v in after.stats.items() if k not in _NO_FIGURES}
     sums = {name: episode[name] + jnp.where(valid, x, 0) for name, x in _terms(after).items()}
     return jax.tree.map(lambda x: x.astype(jnp.float32), sums | stats), valid & after.game_over
 
 
 def persistent(tree: PyTree) -> list[Persistent]:
-    """The persistent parts of an environment state."""
+    """Returns the persistent parts of an environment state."""
     return list(filter(_is_persistent, jax.tree.leaves(tree, is_leaf=_is_persistent)))
 
 
 def with_persistent(tree: PyTree, parts: list[Persistent]) -> PyTree:
-    """`tree` with its persistent parts replaced."""
+    """Returns `tree` with its persistent parts replaced."""
     remaining = iter(parts)
     return jax.tree.map(
         lambda x: next(remaining) if _is_persistent(x) else x, tree, is_leaf=_is_persistent
@@ -126,7 +133,7 @@ def _is_persistent(node: Any) -> bool:
 
 
 def _terms(row: TimeStep) -> dict[str, ArrayLike]:
-    """What a row adds to its episode. In a team, each agent also has a return of its own."""
+    """Returns what a time step adds to its episode's sums, including a return for each agent."""
     rewards = row.stats.get("agent_rewards", row.reward)
     each = jnp.unstack(rewards, axis=-1) if rewards.ndim > row.last.ndim else ()
     agents = {f"agent_{number}_return": x for number, x in enumerate(each)}
@@ -136,7 +143,7 @@ def _terms(row: TimeStep) -> dict[str, ArrayLike]:
 def _tally_window(episode: dict[str, Array], steps: TimeStep) -> tuple[Any, Array, Any]:
     after = jax.tree.map(lambda x: x[1:], steps)
     figures, ended = tally(dict.fromkeys(episode, jnp.float32(0)), ~steps.last[:-1], after)
-    summed = sorted(episode.keys() - after.stats)  # an environment's own figure is no sum
+    summed = sorted(episode.keys() - after.stats)  # an environment's own statistics are not summed
     if not summed:
         return episode, ended, figures
     starts, terms = (jnp.stack([each[name] for name in summed]) for each in (episode, figures))

@@ -1,7 +1,7 @@
-"""How several runs lie on several devices. Only this module calls `pmap`.
+"""Distributes several runs over several devices. Only this module calls `pmap`.
 
-On the host every array is NumPy with a leading axis over runs, whatever the devices. That is the
-form in which states are saved, so a checkpoint does not depend on how many devices wrote it.
+On the host, every array is a NumPy array with a leading axis over runs, however many devices there
+are. States are saved in that form, so a checkpoint does not depend on how many devices wrote it.
 """
 
 import functools
@@ -20,7 +20,7 @@ _AXIS = "devices"
 
 
 class Sharding:
-    """The devices split either each run's environments, or the runs."""
+    """A layout in which the devices divide either each run's environments or the runs."""
 
     def __init__(self, runs: int, devices: int, splits_envs: bool) -> None:
         self.runs, self.devices, self.splits_envs = runs, devices, splits_envs
@@ -28,11 +28,11 @@ class Sharding:
         self.parts_of_a_run = self.devices if self.splits_envs else 1
         self.axis_name = _AXIS if self.splits_envs else None
         self.local_devices = self.devices // jax.process_count()
-        self.leading_axes = 1 + (self.devices > 1)  # that `scatter` puts before one run's arrays
+        self.leading_axes = 1 + (self.devices > 1)  # the axes that `scatter` adds to a run's arrays
         self._where = functools.cache(functools.partial(self.mapped, _where))
 
     def mapped(self, function: Callable[..., Any], donated: tuple[int, ...] = ()) -> Any:
-        """`function` of one device's share, for arguments from `scatter`."""
+        """Maps `function` over the devices. The result takes arguments from `scatter`."""
         if self.devices == 1:
             return jax.jit(function, donate_argnums=donated)
         processes = range(jax.process_count())
@@ -40,17 +40,17 @@ class Sharding:
         return jax.pmap(function, _AXIS, donate_argnums=donated, devices=devices)
 
     def repeated(self, x: np.ndarray) -> np.ndarray:
-        """An argument that has no axis over runs."""
+        """Repeats, for each device, an argument that has no axis over runs."""
         return x if self.devices == 1 else np.stack([x] * self.local_devices)
 
     def scatter(self, tree: PyTree) -> PyTree:
-        """[runs, ...] -> [local devices, runs on each, ...]; with one device, as it is."""
+        """Turns [runs, ...] into [local devices, runs on each, ...], unless there is one device."""
         if self.devices == 1:
             return jax.tree.map(np.array, tree)
         return jax.tree.map(lambda *x: np.stack(self._shares(*x)), tree, _per_env(tree))
 
     def put(self, tree: PyTree) -> PyTree:
-        """`scatter`, straight onto the devices, so that a replay is copied only once."""
+        """Scatters straight onto the devices, so that a replay buffer is copied only once."""
         if self.devices == 1:
             return jax.block_until_ready(jax.device_put(tree))
         devices = jax.local_devices()[: self.local_devices]
@@ -82,19 +82,22 @@ class Sharding:
         return jax.tree.map(gather, jax.block_until_ready(tree), _per_env(tree))
 
     def first_share(self, tree: PyTree) -> PyTree:
-        """What this process's first device holds of its first run."""
+        """Returns the share of the first run that this process's first device holds."""
         first = (0,) * self.leading_axes
         return jax.tree.map(lambda x: np.asarray(x.addressable_data(0))[first], tree)
 
     def where(
         self, chosen: np.ndarray, these: PyTree, others: PyTree, in_place: bool = False
     ) -> PyTree:
-        """The `chosen` runs of one scattered tree, which `in_place` uses up, and the others'."""
+        """Takes the `chosen` runs from `these` and the rest from `others`, both scattered.
+
+        With `in_place`, the arrays of `these` are overwritten.
+        """
         where = self._where((1,) if in_place else ())
         return jax.block_until_ready(where(self.scatter(chosen), these, others))
 
     def blank_share(self, state: TrainState) -> TrainState:
-        """Zeros in the shape of one device's share of one run's state."""
+        """Returns zeros in the shape of one device's share of one run's state."""
 
         def share(x: Any, is_per_env: bool) -> jax.Array:
             shape = (x.shape[0] // self.parts_of_a_run, *x.shape[1:]) if is_per_env else x.shape
@@ -103,7 +106,7 @@ class Sharding:
         return jax.tree.map(share, state, _per_env(state))
 
     def _shares(self, x: np.ndarray, is_per_env: bool) -> list[np.ndarray]:
-        """What each of this process's devices gets of an array; a view wherever that can be."""
+        """Returns each local device's share of an array, as a view where possible."""
         first, each = jax.process_index() * self.local_devices, self.runs_on_a_device
         own = range(first, first + self.local_devices)
         if self.splits_envs:
@@ -127,7 +130,7 @@ def _flags(tree: PyTree, value: bool) -> PyTree:
 
 
 def _per_env(tree: PyTree) -> PyTree:
-    """Which arrays have an axis over environments. Only a state has any."""
+    """Flags the arrays that have an axis over environments. Only a `TrainState` has any."""
     flags = _flags(tree, False)
     if not isinstance(tree, TrainState):
         return flags

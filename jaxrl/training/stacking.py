@@ -1,4 +1,4 @@
-"""Several runs as one tree, whose arrays have a leading axis over runs."""
+"""Holds several runs as one tree, whose arrays have a leading axis over runs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,7 +25,10 @@ def stack(trees: Sequence[PyTree]) -> PyTree:
 
 
 def over_runs(function: Callable[..., Any], runs: int) -> Callable[..., Any]:
-    """Maps over a leading axis. One run is not vmapped, so that its branches stay branches."""
+    """Maps `function` over a leading axis of runs.
+
+    A single run is not vmapped, because vmap would make its conditionals compute both branches.
+    """
     if runs > 1:
         return jax.vmap(function)
     return lambda *arguments: select(function(*select(arguments, 0)), None)

@@ -1,4 +1,4 @@
-"""`init`, `iterate` and `train`: a whole run as a pure function of a key."""
+"""`init`, `iterate` and `train`, which express a training run as a pure function of a key."""
 
 import contextlib
 import functools
@@ -29,18 +29,24 @@ from jaxrl.tuning.compiler import compiler_options
 from jaxrl.types import Agent, Counter, Env, Metrics, Stage, TrainState
 
 STEPS = Setting("steps", int, metadata={"low": 1})
-_BAR = TrainBar()  # one for all calls, so that they can share a compiled program
+_BAR = TrainBar()  # shared by all calls, so that they can share a compiled program
 
 
 class Diverged(FloatingPointError):
-    """`train` met a number that is not finite. `state` and `metrics` are its results."""
+    """Raised by `train` when an observation, reward, loss or gradient is NaN or infinite.
+
+    The attributes `state` and `metrics` hold what `train` would have returned.
+    """
 
     state: TrainState
     metrics: Metrics
 
 
 def init(agent: Agent, env: Env, key: Array) -> TrainState:
-    """The state from which training starts. `key` may be typed or legacy."""
+    """Returns the state from which training starts.
+
+    `key` may come from `jax.random.key` or from `jax.random.PRNGKey`.
+    """
     check(agent, env)
     like = abstract_env(env)
     footprint(agent, like, initial_state.eval_shape(agent, like, key))
@@ -48,7 +54,10 @@ def init(agent: Agent, env: Env, key: Array) -> TrainState:
 
 
 def with_actors(agent: Agent, env: Env, state: TrainState, key: Array) -> TrainState:
-    """A stored state, ready to train on. A host environment's episodes start anew, from `key`."""
+    """Returns a stored state that is ready for further training.
+
+    An environment that runs outside JAX is not saved, so its episodes start again from `key`.
+    """
     return state.replace(actors=collector_for(env).start(agent, key)) if env.on_host else state
 
 
@@ -61,21 +70,24 @@ def iterate(
     *,
     steps: int | None = None,
 ) -> tuple[TrainState, Metrics]:
-    """Runs one iteration, for people who write their own outer loop.
+    """Collects one rollout and learns from it. Use this to write your own training loop.
 
-    An agent that anneals, or an environment with a curriculum, needs `progress` or `steps`.
+    Pass `progress` or `steps` if the agent anneals a setting or the environment has a curriculum.
 
     Args:
-        state: From `init`, `train` or an earlier call.
-        progress: How far the run has come, from 0 to 1.
-        axis_name: The mapped axis over which the environments are split, if any.
-        steps: The run's total, in place of `progress`, which then follows `state.updates` as it
-            does in `train`, and stays at 1 beyond the total. It must be static.
+        state: A state from `init`, `train` or an earlier call of `iterate`.
+        progress: The fraction of the run that is complete, from 0 to 1.
+        axis_name: The name of the mapped axis over which the environments are split, if any.
+        steps: The total number of steps in the run, as an alternative to `progress`. The progress
+            is then computed from `state.updates`, as in `train`, and stays at 1 once the total is
+            reached. Under `jit`, this argument must be static.
 
     Returns:
-        The new state, and scalar metrics: the agent's diagnostics; "episodes", how many ended,
-        with their means "episode_return" and "episode_length" (NaN if none did); "env_steps", the
-        valid transitions so far; and "fault", an index into `jaxrl.training.FAULTS`.
+        The new state and a dict of scalar metrics. Besides the agent's diagnostics, the dict has
+        "episodes", the number of episodes that ended; "episode_return" and "episode_length", the
+        means over those episodes (NaN if none ended); "env_steps", the number of environment steps
+        so far, not counting reset steps; and "fault", an index into `jaxrl.training.FAULTS`, which
+        is 0 unless a quantity was NaN or infinite.
     """
     if steps is not None and progress is not None:
         raise BadInput("iterate takes progress or steps, but got both. Leave one out.")
@@ -97,24 +109,27 @@ def train(
     *,
     progress_bar: bool = False,
 ) -> tuple[TrainState, Metrics]:
-    """Trains for ceil(steps / batch) iterations, as one compiled program.
+    """Trains an agent on an environment, as one compiled program.
 
-    It is pure: jit it, or vmap it over keys and float settings. `steps` must be static.
+    Training takes ceil(steps / batch) iterations, where the batch is `num_envs` x `rollout_length`
+    steps. The function is pure, so you can jit it, or vmap it over keys and float settings. `steps`
+    must be static.
 
     Args:
-        key: A typed or legacy key.
-        state: A state to go on from. Schedules start again; the same `key` continues the same
-            random stream, and another starts a new one.
-        progress_bar: Show the progress in a terminal or a notebook. The results are the same, but
-            the program then calls back into Python. Under `vmap` it shows the runs' means.
+        key: A key from `jax.random.key` or `jax.random.PRNGKey`.
+        state: A state to continue training from. Schedules start again from the beginning. The same
+            `key` as before continues the same random stream, and another key starts a new one.
+        progress_bar: Whether to show a progress bar in a terminal or a notebook. The results are
+            the same, but the compiled program then calls back into Python. Under `vmap`, the bar
+            shows means over the runs.
 
     Returns:
-        The final state, and the metrics of `iterate` with one entry for each iteration. For an
-        agent with several stages, these are the last stage's.
+        The final state, and the metrics of `iterate` with one entry for each iteration. If the
+        agent trains in several stages, as I2A does, these come from the last stage.
 
     Raises:
-        Diverged: An observation, reward, loss or gradient was not finite. Under `jit` or `vmap`
-            nothing can be raised, so there read `metrics["fault"]`.
+        Diverged: An observation, reward, loss or gradient was NaN or infinite. No error can be
+            raised under `jit` or `vmap`, so check `metrics["fault"]` there.
     """
     steps = STEPS.parse(steps)
     if state is not None:
@@ -131,7 +146,7 @@ def train(
 
 
 def iterations_for(agent: Agent, env: Env, steps: int) -> int:
-    """How many iterations `steps` buys."""
+    """Returns the number of iterations that it takes to collect `steps` steps."""
     length, count = agent.batch_shape(env.spec)
     iterations = -(-steps // (length * count))
     if iterations >= 2**31:
@@ -140,12 +155,16 @@ def iterations_for(agent: Agent, env: Env, steps: int) -> int:
 
 
 def overlaps(agent: Agent, env: Env) -> bool:
-    """Whether collecting and learning run at once. On a device they would only share it."""
+    """Returns whether rollouts are collected while the agent learns.
+
+    Only environments that run outside JAX gain from this. With a JAX environment, collecting and
+    learning would compete for the same device.
+    """
     return agent.acts_with_lag and env.on_host
 
 
 def step_size(agent: Agent, env: Env) -> tuple[int, int]:
-    """Roughly what one optimiser step works on: the weights, and the rows."""
+    """Returns the approximate numbers of parameters and of samples in one optimiser step."""
     state = initial_state.eval_shape(agent, env, np.zeros(2, np.uint32))
     rows = math.prod(agent.batch_shape(env.spec)) * (env.spec.agents or 1)
     weights = sum(x.size for x in weights_of(state.agent.shared))
@@ -153,7 +172,7 @@ def step_size(agent: Agent, env: Env) -> tuple[int, int]:
 
 
 def count_of(agent: Agent, name: str) -> int:
-    """A setting such as "epochs", or 1 if the agent has no such number."""
+    """Returns an integer setting such as "epochs", or 1 if the agent has no such setting."""
     count = getattr(agent, name, 1)
     return count if isinstance(count, int) and count > 0 else 1
 
@@ -163,7 +182,7 @@ def stage_key(key: Array, index: int) -> Array:
 
 
 def handed_over(stage: Stage, previous: TrainState | None, fresh: TrainState) -> TrainState:
-    """The state that a stage starts from. Steps and updates count on over the stages."""
+    """Returns the state that a stage starts from. The counts of steps and updates carry over."""
     if previous is None:
         return fresh
     agent = fresh.agent if stage.hand_over is None else stage.hand_over(previous.agent, fresh.agent)
@@ -173,7 +192,7 @@ def handed_over(stage: Stage, previous: TrainState | None, fresh: TrainState) ->
 
 @jax.jit
 def initial_state(agent: Agent, env: Env, key: Array) -> TrainState:
-    """`init` with no checks, as it would be saved."""
+    """Does the work of `init` without its checks, and returns the state in its saved form."""
     agent_state = agent.init(env.spec, keys.branch(keys.from_user(key), Use.WEIGHTS))
     actors = None if env.on_host else collector_for(env).start(agent, key)
     zero = jnp.zeros((), jnp.int32)
@@ -205,7 +224,10 @@ def _trained(
 
 
 def _program(agent: Agent, env: Env, state: TrainState) -> Callable[..., Any]:
-    """`_scan`, compiled. Only an outermost jit may set options, so in a user's there are none."""
+    """Returns the compiled form of `_scan`.
+
+    Only the outermost jit may set compiler options, so none are set inside a user's jit.
+    """
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((agent, env, state))):
         return _scan
     if overlaps(agent, env):
@@ -262,13 +284,13 @@ def _scan_ahead(
 
 
 def check_suits(agent: Agent, env: Env, state: TrainState) -> None:
-    """Raises `BadInput` unless `state` is as this agent's would be saved."""
+    """Raises `BadInput` unless `state` has the structure and shapes of this agent's saved state."""
     check(agent, env)
     expected = jax.eval_shape(initial_state, agent, env, jax.random.key(0))
     if _layout(state) != _layout(expected):
         raise BadInput(
-            "This state does not suit these settings. To go on from it, keep the environment's "
-            "spaces, the networks, the optimiser and num_envs as they were."
+            "This state does not suit these settings. To continue from it, keep the "
+            "environment's spaces, the networks, the optimiser and num_envs as they were."
         )
 
 

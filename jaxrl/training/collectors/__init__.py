@@ -1,1 +1,4 @@
-"""A collector plays a batch of environments. It knows neither a loss nor how a run is stored."""
+"""Collectors, which gather rollouts from a batch of environments.
+
+They know nothing of losses or of how a run is stored.
+"""

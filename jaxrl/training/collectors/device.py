@@ -1,6 +1,7 @@
-"""JAX environments: pure functions, which are batched by `vmap` and compiled into the update.
+"""The collector for JAX environments, which are batched by `vmap` and compiled into the update.
 
-Their state is arrays like any other, so it is saved whole, and whatever happened can be replayed.
+These environments are pure functions whose state consists of ordinary arrays. The whole state is
+therefore saved, and any part of a run can be repeated.
 """
 
 from typing import Any
@@ -20,13 +21,13 @@ from jaxrl.types import Actors, Agent, AgentState, Env, PyTree, Trajectory
 
 
 class DeviceCollector:
-    """Resets each environment on the step after its episode ends."""
+    """Collects rollouts, and resets each environment on the step after its episode ends."""
 
     def __init__(self, env: Env) -> None:
         self.env = env
 
     def start(self, agent: Agent, key: Array) -> Actors:
-        """The first episodes of a run."""
+        """Starts the first episodes of a run."""
         indices = jnp.arange(agent.batch_shape(self.env.spec)[1])
         return rollout.start(agent, self.env, self.reset, key, indices)
 
@@ -39,7 +40,7 @@ class DeviceCollector:
         progress: ArrayLike,
         device: ArrayLike = 0,
     ) -> tuple[Actors, Trajectory]:
-        """Plays one window in the environments of the given device."""
+        """Collects one rollout from the environments of the given device."""
         length, count = agent.batch_shape(self.env.spec)[0], len(actors.timestep.last)
         indices = device * count + jnp.arange(count)
         draws = rollout.draws(agent, self.env, key, indices, length)
@@ -54,12 +55,12 @@ class DeviceCollector:
             timestep = play[1]
             action, memory, extras = rollout.act(agent, state, memory, timestep, draw["act"], False)
             if at_once and horizon is None and not persistent(play):
-                # Those that have ended are replaced below.
+                # Environments whose episodes have ended are replaced below.
                 play = self._step_all(play, action, draw["step"], progress)
             else:
                 play = self.step(play, action, draw["step"], progress)
             due = timestep.last
-            if horizon is not None:  # padded episodes all wait for it
+            if horizon is not None:  # padded episodes all reset together, at the horizon
                 due = jnp.broadcast_to(draw["time"] % (horizon + 1) == horizon, due.shape)
             play = self._restart(play, due, draw, progress, at_once)
             return (play, memory), (timestep, action, extras)
@@ -71,7 +72,10 @@ class DeviceCollector:
         return _reset((self.env, progress), keys)
 
     def step(self, play: Play, actions: Array, keys: Array, progress: ArrayLike) -> Play:
-        """An environment that has ended stays as it is, and pays 0."""
+        """Steps the environments.
+
+        One whose episode has ended stays as it is, with a reward of 0.
+        """
         state, timestep = play
         idle = state, timestep.replace(reward=jnp.zeros_like(timestep.reward))
         return resets.choose(timestep.last, idle, self._step_all(play, actions, keys, progress))
@@ -83,7 +87,7 @@ class DeviceCollector:
     def _restart(
         self, play: Play, due: Array, draw: dict[str, Any], progress: ArrayLike, at_once: int | None
     ) -> Play:
-        """Replaces the environments that are due by fresh ones, but for their persistent state."""
+        """Resets the environments that are `due`, and keeps their persistent state."""
         if at_once:
             renewed = resets.only_due(
                 _reset, at_once, (self.env, progress), draw["reset"], due, play

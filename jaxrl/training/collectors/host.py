@@ -1,6 +1,7 @@
-"""Host environments: a pool that steps outside JAX, is batched already, and resets itself.
+"""The collector for host environments, which run outside JAX, as Gymnasium and envpool do.
 
-A pool cannot be traced, vmapped, saved or turned back, and programs are compiled for one pool.
+The copies of such an environment form a pool, which is already batched and resets itself. A pool
+cannot be traced, vmapped, saved or rolled back, and a program is compiled for one particular pool.
 """
 
 from typing import Any
@@ -24,14 +25,14 @@ from jaxrl.types import (
 
 
 class HostCollector:
-    """Calls the pool from within the compiled update."""
+    """Collects rollouts by calling the pool from within the compiled update."""
 
     def __init__(self, env: Env) -> None:
         self.env = env
-        self.actors: Actors | None = None  # from `start`, until `close`
+        self.actors: Actors | None = None  # set by `start`, and cleared by `close`
 
     def start(self, agent: Agent, key: Array, processes: int = 1) -> Actors:
-        """Opens this process's share of the environments, unless it is open."""
+        """Opens this process's share of the environments, unless they are open already."""
         if self.actors is None:
             count = agent.batch_shape(self.env.spec)[1] // processes
             indices = jax.process_index() % processes * count + jnp.arange(count)
@@ -67,7 +68,7 @@ class HostCollector:
         return self.env.step(play[0], actions, keys, progress)
 
     def close(self) -> None:
-        """No program that was compiled for the pool may run afterwards."""
+        """Closes the pool. No program that was compiled for it may run afterwards."""
         actors, self.actors = self.actors, None
         for state in pool_states(actors):
             state.close()

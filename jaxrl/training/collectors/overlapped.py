@@ -1,6 +1,7 @@
-"""Collecting the next window on a thread, while the caller learns from the last.
+"""Collects the next rollout on a thread, while the caller learns from the previous one.
 
-With a lag of one update, neither needs the other's result. So the run is as if they took turns.
+The acting parameters lag by one update, so neither side needs the other's result. The run therefore
+gives the same results as if the two took turns.
 """
 
 from collections.abc import Callable, Generator
@@ -17,10 +18,11 @@ from jaxrl.types import AgentState, PyTree, TrainState
 
 
 class OverlappedCollector:
-    """The two halves of an iteration, each compiled by itself.
+    """The acting and learning halves of an iteration, compiled separately.
 
-    `collect(state)` gives what `learn(state, collected, *others)` takes, whose first result is the
-    next state. A host environment has no use for the run's progress, so `collect` gets none.
+    The result of `collect(state)` is passed to `learn(state, collected, *others)`, whose first
+    result is the next state. An environment outside JAX does not use the run's progress, so
+    `collect` is not given it.
     """
 
     def __init__(
@@ -43,11 +45,14 @@ class OverlappedCollector:
     def run(
         self, state: TrainState, others: Callable[[int, Any], Any], count: int, goes_on: bool
     ) -> Generator[Any, None, None]:
-        """Yields the results of `count` iterations, given `others(index, previous results)`.
+        """Yields the results of `count` iterations.
 
-        The simulator rests once this is closed. If the run `goes_on`, it is then a window ahead.
+        `others(index, previous results)` supplies the remaining arguments of `learn`. The simulator
+        stops stepping once this generator is closed. With `goes_on`, it has by then collected one
+        rollout ahead.
         """
-        # The caller may keep the state that it gave, so only a copy of its replay is overwritten.
+        # The caller may keep the state that it passed, so only a copy of its replay buffer is
+        # overwritten.
         state, results = state.with_per_env(jax.tree.map(jnp.array, state.agent.per_env)), None
         with ThreadPoolExecutor(1) as thread:
             for index in range(count):
