@@ -15,11 +15,11 @@ from jaxrl.errors import BadInput, unknown
 COMMANDS = {
     "list": "Show the agents, environments and presets.",
     "train": "Train an agent: jaxrl train ppo --env CartPole-v1",
-    "resume": "Go on with a run, or extend it.",
-    "eval": "Play fresh episodes with a trained agent, or record one.",
+    "resume": "Continue a stopped run, or train it for longer.",
+    "eval": "Evaluate a trained agent on new episodes, or record a video.",
     "plot": "Draw learning curves.",
     "compare": "Compare methods over tasks, with confidence intervals.",
-    "study": "Tune several methods alike, and compare them in tables.",
+    "study": "Tune several methods with the same budget, and compare them in tables.",
     "export": "Write a policy as one file, for JAX or for ONNX.",
     "bench": "Measure training speed.",
 }
@@ -27,7 +27,7 @@ DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
 
 class Failure(Exception):
-    """Ends a command with its message, in place of a traceback."""
+    """An error that ends a command with its message instead of a traceback."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -68,14 +68,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """JAX has no class for that, so only the text tells."""
+    """Recognises an out-of-memory error by its text, since JAX has no exception class for it."""
     words = "RESOURCE_EXHAUSTED", "Out of memory allocating"
     return isinstance(error, MemoryError) or any(each in str(error) for each in words)
 
 
 @contextlib.contextmanager
 def _quick_imports() -> Iterator[None]:
-    """Keeps the garbage collector from searching what a new process imports, which all lives on."""
+    """Keeps the garbage collector from scanning a new process's imports, which are never freed."""
     if "jax" in sys.modules:
         yield
         return
@@ -86,7 +86,7 @@ def _quick_imports() -> Iterator[None]:
         gc.freeze()
         gc.enable()
         gc.set_threshold(50_000, 20, 20)  # tracing makes many objects, and hardly any cycles
-        atexit.register(gc.freeze)  # or Python would search them all before it exits
+        atexit.register(gc.freeze)  # otherwise Python would scan them all on exit
 
 
 def _fail(message: str, status: int) -> int:

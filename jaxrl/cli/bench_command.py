@@ -1,4 +1,4 @@
-"""`jaxrl bench`."""
+"""The `jaxrl bench` command."""
 
 import dataclasses
 import itertools
@@ -29,16 +29,18 @@ from jaxrl.tuning.choice import using
 from jaxrl.tuning.launches import absent_device
 
 _LISTS = {
-    "num_envs": "Numbers of environments to try.",
-    "seeds": "Numbers of seeds to try, each in one program.",
+    "num_envs": "The numbers of parallel environments to try.",
+    "seeds": "The numbers of seeds to try. The seeds of a trial train in one program.",
 }
 _OWN = {
     **{n: Setting(n, tuple[int, ...], (), {"doc": doc, "low": 1}) for n, doc in _LISTS.items()},
     "steps": Setting(
-        "steps", int, None, {"doc": "Steps in a trial; none runs a second.", "low": 1}
+        "steps", int, None, {"doc": "Steps per trial; none means about one second.", "low": 1}
     ),
-    "repeats": Setting("repeats", int, 5, {"doc": "Timed trials.", "low": 1}),
-    "split": Setting("split", bool, True, {"doc": "Time environment, acting and learning apart."}),
+    "repeats": Setting("repeats", int, 5, {"doc": "The number of timed trials.", "low": 1}),
+    "split": Setting(
+        "split", bool, True, {"doc": "Also time the environment, acting and learning separately."}
+    ),
 }
 
 
@@ -47,15 +49,15 @@ class Bench(Task):
     """Time the program that `jaxrl train` would run with the same settings."""
 
     json: str | None = None
-    """Write the figures, versions and hardware to this file."""
+    """Write the measurements, versions and hardware to this JSON file."""
     plot: str | None = None
-    """Draw speed against batch size in this picture."""
+    """Plot speed against batch size in this image file."""
     profile: str | None = None
-    """Write a JAX trace to this folder."""
+    """Write a JAX profiler trace to this folder."""
     compile_for: str | None = None
-    """h100: time nothing, but count what an update would launch there. It needs no GPU."""
+    """Count an update's GPU launches on this hardware (h100) instead of timing. Needs no GPU."""
     tune: bool = False
-    """Time the ways of running the program, and keep the fastest for `jaxrl train`."""
+    """Time each choice of optimisations and devices, and keep the fastest for `jaxrl train`."""
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -77,7 +79,7 @@ def main(arguments: Sequence[str]) -> int:
 
     file = read_config(options.config) if options.config else {}
     file.pop("sweep", None)
-    if options.tune or options.compile_for:  # what a stored run chose does not bind either
+    if options.tune or options.compile_for:  # ignore the choices recorded by a stored run
         file = without_choices(file)
     common = {**given, "env_options": flags.env_options(options.env_option)}
     shapes = itertools.product(*([{name: n} for n in sorted(own[name])] or [{}] for name in _LISTS))
@@ -96,7 +98,7 @@ def main(arguments: Sequence[str]) -> int:
     print(f"{agent} on {configs[0].env}; {hardware}, jax {jax.__version__}", flush=True)
     if device is not None:
         results = [_count(*plan, device) for plan in plans]
-        _print(results, "These are counts for one update, and no timings.")
+        _print(results, "These are counts for one update. Nothing was timed.")
     elif options.tune:
         results = [row for plan in plans for row in _tune(*plan, own["steps"], own["repeats"])]
     else:
@@ -149,7 +151,8 @@ def _tune(
         ),
     )
     print(
-        "error: how far the first change of the weights is from the plain form's, over its length"
+        "error: the relative difference between the first parameter update and that of --tuning "
+        "plain"
     )
     print(f"`jaxrl train` will use the choice, which is in {store_winner(config, winner.settings)}")
     return [
@@ -167,7 +170,7 @@ def _print(results: list[dict[str, Any]], footnote: str) -> None:
 
 
 def _cells(r: dict[str, Any]) -> dict[str, str]:
-    """One row, of timings or of counts."""
+    """Returns one table row, of timings or of counts."""
     shape = {"envs x steps": f"{r['num_envs']} x {r['rollout_length']}", "seeds": str(r["seeds"])}
     costs = {
         "compile": f"{r['compile_seconds']:.1f} s",

@@ -1,4 +1,4 @@
-"""The flags that join this process to others."""
+"""The flags for training with several processes."""
 
 import contextlib
 import dataclasses
@@ -18,19 +18,19 @@ _HEARTBEAT_SECONDS = 30
 
 @dataclasses.dataclass
 class Cluster:
-    """Training on several hosts. Start the same command on each."""
+    """Train on several machines. Start the same command on each of them."""
 
     distributed: bool = False
     """Find the other processes through SLURM or the TPU runtime."""
     coordinator: str | None = None
-    """HOST:PORT of the first process, in place of --distributed."""
+    """The first process's address as HOST:PORT. Use this instead of --distributed."""
     num_processes: int | None = None
-    """How many processes there are."""
+    """The total number of processes."""
     process_id: int | None = None
-    """This one's number, from 0."""
+    """The index of this process, starting from 0."""
 
     def flags(self) -> list[str]:
-        """The words that give these options."""
+        """Returns the command-line arguments that reproduce these options."""
         given = {k: x for k, x in vars(self).items() if x is not None and k != "distributed"}
         words = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
         return ["--distributed"] * self.distributed + words
@@ -70,20 +70,23 @@ class Cluster:
 
 @contextlib.contextmanager
 def reporting_loss(resume_command: str) -> Iterator[None]:
-    """Turns the error of an exchange with a process that is gone into one message."""
+    """Reports a failed exchange with another process as one short message."""
     try:
         yield
-    except (RuntimeError, ValueError) as error:  # JAX raises either, so only the text tells
+    except (RuntimeError, ValueError) as error:  # JAX raises either, so the text is checked
         if isinstance(error, BadInput) or "Gloo" not in str(error):
             raise
         raise Failure(
-            "Another process of the cluster has ended, or cannot be reached. To go on from the "
-            f"last checkpoint, start all of them again, this one with:\n  {resume_command}"
+            "Another process of the cluster has ended, or cannot be reached. To continue from "
+            f"the last checkpoint, start all of them again, this one with:\n  {resume_command}"
         ) from None
 
 
 def warn_if_idle(variables: Mapping[str, str], own_gpus: int) -> None:
-    """Under SLURM, JAX gives a task one GPU, however many the node has. Its first task warns."""
+    """Warns, in a node's first task, if some of the node's GPUs will be unused.
+
+    Under SLURM, JAX gives each task one GPU, however many the node has.
+    """
     gpus, layout = (variables.get(f"SLURM_{x}") for x in ("GPUS_ON_NODE", "STEP_TASKS_PER_NODE"))
     if not gpus or not layout or variables.get("SLURM_LOCALID") != "0":
         return

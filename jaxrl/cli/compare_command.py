@@ -1,4 +1,4 @@
-"""`jaxrl compare`."""
+"""The `jaxrl compare` command."""
 
 import dataclasses
 import os
@@ -12,26 +12,26 @@ from jaxrl.runs import compare
 
 @dataclasses.dataclass
 class Compare:
-    """Compare methods over tasks: interquartile means and the probability of improvement."""
+    """Compare methods over tasks by interquartile mean and probability of improvement."""
 
     folders: tyro.conf.Positional[list[str]]
-    """Run folders, or folders of them. NAME=DIR names the method in DIR."""
+    """Run folders, or folders that contain them. NAME=DIR gives the method in DIR a name."""
     out: str = "comparison.png"
-    """The picture to write: .png, .svg, .pdf or .jpg."""
+    """The image file to write: .png, .svg, .pdf or .jpg."""
     json: str | None = None
-    """A file for all figures and each seed's score."""
+    """Write all statistics and each seed's score to this JSON file."""
     report: str | None = None
-    """A folder for tables in Markdown and LaTeX, learning curves and performance profiles."""
+    """Write Markdown and LaTeX tables, learning curves and performance profiles to this folder."""
     baseline: str | None = None
-    """The method to improve on."""
+    """The method that the others are compared with."""
     reference: str | None = None
-    """A TOML file with the scores that count as 0 and 1, as in "CartPole-v1" = [22, 500]."""
+    """A TOML file of the scores that are normalised to 0 and 1, as in "CartPole-v1" = [22, 500]."""
     metric: str = "return"
-    """A figure of the final evaluation, such as success."""
+    """The metric of the final evaluation to compare, such as success."""
     greedy: bool = False
-    """Take the greedy policy's evaluation."""
+    """Use the evaluation of the greedy policy instead of the sampled one."""
     skip_unfinished: bool = False
-    """Leave out unfinished runs, in place of refusing them."""
+    """Leave out unfinished runs instead of stopping with an error."""
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -45,7 +45,10 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def labelled(arguments: Sequence[str]) -> dict[str, list[str]]:
-    """The paths under each NAME of NAME=DIR, and the others under "". Both may hold a "="."""
+    """Groups paths by the NAME of NAME=DIR, with unnamed paths under "".
+
+    Both a name and a path may contain "=".
+    """
     folders: dict[str, list[str]] = {}
     for text in arguments:
         splits = [(text[:at], text[at + 1 :]) for at, x in enumerate(text) if x == "="]

@@ -1,4 +1,7 @@
-"""Keeps compiled programs between commands. A JAX_COMPILATION_CACHE_DIR is left as JAX has it."""
+"""Caches compiled programs between commands.
+
+If JAX_COMPILATION_CACHE_DIR is set, JAX's own cache settings are left alone.
+"""
 
 import contextlib
 import copy
@@ -26,7 +29,7 @@ def turn_on() -> None:
 
 
 def prune(folder: Path, limit: int) -> None:
-    """Deletes the entries that were used longest ago, until at most `limit` bytes are left."""
+    """Deletes the least recently used entries, until at most `limit` bytes are left."""
     entries = []
     for path in (*folder.rglob("*-cache"), *folder.rglob("xla_*_cache_dir/*.*")):
         with contextlib.suppress(OSError):  # another command may be pruning too
@@ -39,11 +42,11 @@ def prune(folder: Path, limit: int) -> None:
 
 
 def write_in_this_process() -> None:
-    """Gives a process of a cluster a cache of its own. Call it before anything compiles.
+    """Gives a process of a cluster its own cache. Call this before anything is compiled.
 
-    JAX lets only process 0 write, which is of no use to a host with another home folder. It has no
-    setting for this, so its writer is shown a process number of 0. No two processes share a
-    folder, because an entry is not written atomically.
+    JAX lets only process 0 write to the cache, which does not help a machine with another home
+    folder. JAX has no setting for this, so its writing function is patched to see a process number
+    of 0. No two processes share a folder, because entries are not written atomically.
     """
     from jax._src import compiler, distributed
 

@@ -1,4 +1,4 @@
-"""`jaxrl eval`."""
+"""The `jaxrl eval` command."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -22,22 +22,22 @@ from jaxrl.training import evaluate
 
 @dataclasses.dataclass(kw_only=True)
 class Eval(flags.Stored):
-    """Play fresh episodes, and print each mean with its 95% confidence interval."""
+    """Evaluate a trained agent on new episodes, and print means with 95% confidence intervals."""
 
     episodes: int | None = None
-    """How many; by default 128, or fewer for slow environments."""
+    """The number of episodes. The default is 128, or fewer for slow environments."""
     greedy: bool = False
     """Take the most likely action instead of sampling."""
     best: bool = False
     """Use the best checkpoint instead of the latest."""
     run: int | None = None
-    """Only this run of several."""
+    """Evaluate only the run with this number, if the folder holds several."""
     seed: int = 0
-    """The seed of the episodes."""
+    """The random seed of the evaluation episodes."""
     video: str | None = None
     """Also write one episode of the first run to this GIF."""
     eval_max_length: int | None = None
-    """Cut the episodes after this many steps; by default as in the run."""
+    """Cut episodes off after this many steps. The default is the run's own setting."""
     env_option: flags.Pairs = dataclasses.field(default_factory=list)
     """Change an option of the environment."""
 

@@ -1,4 +1,4 @@
-"""`jaxrl export`."""
+"""The `jaxrl export` command."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,20 +14,20 @@ from jaxrl.runs.store.loading import trained_runs
 
 @dataclasses.dataclass(kw_only=True)
 class Export(flags.Stored):
-    """Write the policy, with its scaling and memory, as one file for JAX or for ONNX."""
+    """Export the policy, with its scaling and recurrent state, as one file for JAX or ONNX."""
 
     out: str
-    """The file to write. One that ends in .onnx is an ONNX model, which acts greedily."""
+    """The file to write. A name that ends in .onnx gives an ONNX model, which acts greedily."""
     greedy: bool = False
     """Take the most likely action instead of sampling."""
     best: bool = False
     """Use the best checkpoint instead of the latest."""
     run: int = 0
-    """Which run of several."""
+    """The number of the run to export, if the folder holds several."""
     apply_wrappers: bool = False
     """Stack frames and repeat actions inside the file, as in training. This is the default."""
     no_apply_wrappers: bool = False
-    """Leave both to the caller."""
+    """Leave frame stacking and action repeat to the code that calls the policy."""
 
 
 def main(arguments: Sequence[str]) -> int:

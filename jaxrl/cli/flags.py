@@ -1,4 +1,7 @@
-"""A flag for each setting. Flags arrive as text, and are parsed as a config file's values are."""
+"""Makes a flag for each setting.
+
+Flags arrive as text, and are parsed like a config file's values.
+"""
 
 import dataclasses
 import os
@@ -29,9 +32,9 @@ class Stored:
     folder: tyro.conf.Positional[str]
     """The run folder."""
     env: str | None = None
-    """The environment again, if it is my_module:factory."""
+    """The environment's name. It must be given again if it is your own my_module:factory."""
     agent: str | None = None
-    """The agent again, if it is my_module:Class."""
+    """The agent's name. It must be given again if it is your own my_module:Class."""
 
     def __post_init__(self) -> None:
         find_local_code(self.agent, self.env)
@@ -44,7 +47,7 @@ def parse(options: type[Options], program: str, arguments: Sequence[str]) -> Opt
 
 
 def split_agent(command: str, arguments: Sequence[str]) -> tuple[str, list[str]]:
-    """Takes the agent's name off the front. Without one, only --help is answered."""
+    """Splits the agent's name from the remaining arguments. Only --help works without a name."""
     if arguments and not arguments[0].startswith("-"):
         find_local_code(agent=arguments[0])
         return arguments[0], list(arguments[1:])
@@ -59,7 +62,7 @@ def split_agent(command: str, arguments: Sequence[str]) -> tuple[str, list[str]]
 
 
 def agent_lines() -> dict[str, str]:
-    """What may stand for AGENT, each with a line about it."""
+    """Returns the possible values of AGENT, each with a one-line description."""
     ours = {name: summary_line(cls) for name, cls in AGENTS.items()}
     return ours | {"my_module:Class": "An agent of your own."}
 
@@ -87,15 +90,16 @@ def parse_with_settings(
 
 
 def resume_command(folder: str, agent: str | None, env: str | None, *more: str) -> str:
-    """The command that goes on with a run. It names the user's own code again."""
+    """Returns the command that resumes a run. It names the user's own code again."""
     words = ["--agent", agent] if agent and is_own_agent(agent) else []
     words += ["--env", env] if env and names_code(env) else []
-    path = os.path.join(".", folder) if folder.startswith("-") else folder  # not a flag
+    # So that it is not read as a flag.
+    path = os.path.join(".", folder) if folder.startswith("-") else folder
     return shlex.join(["jaxrl", "resume", path, *words, *more])
 
 
 def named_values(pairs: Sequence[str], flag: str) -> dict[str, str]:
-    """["a=1"] -> {"a": "1"}."""
+    """Parses NAME=VALUE pairs, so that ["a=1"] becomes {"a": "1"}."""
     values = {}
     for pair in pairs:
         name, equals, value = (part.strip() for part in pair.partition("="))
@@ -112,7 +116,7 @@ def env_options(pairs: Sequence[str]) -> dict[str, Any]:
 
 
 def literal(text: str) -> Any:
-    """A number, truth value or list if the text is one in TOML, and otherwise the text."""
+    """Parses text as a TOML number, boolean or list. Any other text is returned unchanged."""
     word = text.lower() if text.lower() in ("true", "false") else text
     try:
         table = tomllib.loads(f"value = {word}")
@@ -147,7 +151,7 @@ def _flag(setting: Setting) -> Any:
 
 
 def _spelled_out(argument: str, known: Mapping[str, Setting]) -> list[str]:
-    """--no-x stands for --x false."""
+    """Expands --no-x to --x false."""
     name = argument.removeprefix("--no-").replace("-", "_")
     if argument.startswith("--no-") and name in known and known[name].kind in (bool, bool | None):
         return [f"--{name.replace('_', '-')}", "false"]

@@ -1,4 +1,4 @@
-"""`jaxrl list`."""
+"""The `jaxrl list` command."""
 
 import dataclasses
 import textwrap

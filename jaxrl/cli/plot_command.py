@@ -1,4 +1,4 @@
-"""`jaxrl plot`."""
+"""The `jaxrl plot` command."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ from jaxrl.runs import plot
 
 @dataclasses.dataclass
 class Plot:
-    """Draw the median over seeds with its quartiles, in a panel for each task."""
+    """Plot learning curves: the median and quartiles over seeds, with one panel for each task."""
 
     folders: tyro.conf.Positional[list[str]]
-    """Run folders, or folders of them. NAME=DIR names the line of DIR."""
+    """Run folders, or folders that contain them. NAME=DIR labels the line of DIR as NAME."""
     out: str = "curves.png"
-    """The picture to write: .png, .svg, .pdf or .jpg."""
+    """The image file to write: .png, .svg, .pdf or .jpg."""
     metric: str = "episode_return"
-    """A column of metrics.csv."""
+    """The column of metrics.csv to plot."""
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -22,12 +22,15 @@ def describe(overrides: dict[str, Any]) -> str:
 
 
 def conclude(summary: dict[str, Any], folder: str, *more: str) -> int:
-    """Prints the results, or the command that resumes with `more` flags. Gives the exit status."""
+    """Prints the results of a run, and returns the exit status.
+
+    For an interrupted run it prints the command that resumes it, with the flags in `more`.
+    """
     statuses = {run["status"] for run in summary["runs"]}
     if jax.process_index() == 0:
         if "interrupted" in statuses:
             command = resume_command(folder, summary["agent"], summary["env"], *more)
-            print(f"Stopped and saved. To go on:\n  {command}")
+            print(f"Stopped and saved. To continue:\n  {command}")
         else:
             _print_ranking(summary["runs"])
             _print_outcomes(summary["runs"])
@@ -39,7 +42,7 @@ def conclude(summary: dict[str, Any], folder: str, *more: str) -> int:
 
 
 def _print_ranking(runs: list[dict[str, Any]]) -> None:
-    """One row for each swept setting, best first, with medians over its seeds."""
+    """Prints a row for each combination of swept values, best first, with medians over seeds."""
     groups: dict[str, list[dict[str, Any]]] = {}
     for run in runs:
         groups.setdefault(describe(run["overrides"]), []).append(run)
@@ -57,13 +60,17 @@ def _returns(seeds: list[dict[str, Any]], evaluation: str = "eval") -> np.ndarra
 
 
 def _merit(seeds: list[dict[str, Any]]) -> tuple[float, ...]:
-    """The median return. Ties go to fewer diverged seeds, and then to the best seed."""
+    """Returns the sort key: the median return, then fewer diverged seeds, then the best seed."""
     returns = _returns(seeds)
     return float(np.median(returns)), np.isfinite(returns).mean(), returns.max()
 
 
 def _cells(seeds: list[dict[str, Any]], others: list[str]) -> list[str]:
-    """The `others` have no worst value, so their medians are over the seeds that finished."""
+    """Returns the cells of one row.
+
+    The metrics in `others` have no worst value to give a diverged seed, so their medians cover only
+    the seeds that finished.
+    """
     returns = _returns(seeds)
     done = [run["eval"] for run, x in zip(seeds, returns, strict=True) if x > -np.inf]
     count = f"{len(done)}" + (f" of {len(seeds)}" if len(done) < len(seeds) else "")
@@ -81,7 +88,7 @@ def _figure(value: Any) -> str:
 
 
 def _print_outcomes(runs: list[dict[str, Any]]) -> None:
-    """What the greedy policies arrived at, the commonest first."""
+    """Prints the outcomes of the greedy policies, the most common first."""
     counts = collections.Counter(run["outcome"] for run in runs if "outcome" in run)
     for text, count in counts.most_common():
         print(f"Greedy {text}" + (f" in {count} of {len(runs)} runs" if len(runs) > 1 else ""))

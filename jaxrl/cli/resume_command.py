@@ -1,4 +1,4 @@
-"""`jaxrl resume`."""
+"""The `jaxrl resume` command."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,16 +16,16 @@ from jaxrl.runs.store.folder import Folder
 
 @dataclasses.dataclass(kw_only=True)
 class Resume(flags.Stored):
-    """Go on with a run from its latest checkpoint."""
+    """Continue a run from its latest checkpoint."""
 
     steps: Annotated[str | None, tyro.conf.arg(metavar="N")] = None
-    """A new total of steps."""
+    """A new total number of environment steps, including those already taken."""
     devices: int | None = None
-    """Another number of devices."""
+    """Continue on this number of devices."""
     track: Literal["wandb", "mlflow"] | None = None
-    """Send the metrics there as well. Without this flag nothing is sent."""
+    """Also send the metrics to this tracker. Without this flag, nothing is sent."""
     teacher: str | None = None
-    """DAgger's teacher again, if it is my_module:function."""
+    """DAgger's teacher. It must be given again if it is your own my_module:function."""
     cluster: Cluster = dataclasses.field(default_factory=Cluster)
 
 

@@ -1,4 +1,7 @@
-"""Process-wide settings, which only the command line may change. The user's own always win."""
+"""Process-wide JAX settings, which only the command line may change.
+
+Values that the user has set always take precedence.
+"""
 
 import contextlib
 import os
@@ -23,7 +26,7 @@ def configure() -> None:
 
 
 def set_cpu_devices(count: int) -> None:
-    """Does nothing if the user has chosen a number, or JAX has made its devices already."""
+    """Sets the number of CPU devices, unless the user has set it or JAX has created them."""
     in_flags = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if not in_flags and "JAX_NUM_CPU_DEVICES" not in os.environ:
         with contextlib.suppress(RuntimeError):
@@ -31,7 +34,7 @@ def set_cpu_devices(count: int) -> None:
 
 
 def make_recorded_devices(config: str | Path | None) -> None:
-    """Makes as many CPU devices as a stored run chose, since they decide its minibatches."""
+    """Creates as many CPU devices as a stored run used, since that affects its minibatches."""
     table = read_config(config) if config and os.path.isfile(config) else {}
     devices = table.get("devices") if table.get("auto_devices") is True else None
     if isinstance(devices, int) and usable_cores() < devices <= _MOST_DEVICES:
@@ -41,9 +44,10 @@ def make_recorded_devices(config: str | Path | None) -> None:
 def find_local_code(
     agent: str | None = None, env: str | None = None, teacher: str | None = None
 ) -> None:
-    """Makes the working folder importable if any of the names is the user's own code.
+    """Makes the working folder importable if any of the names refers to the user's own code.
 
-    Only then, because libraries try optional imports, which a stranger's run folder could answer.
+    It is not importable otherwise, because libraries try optional imports, and a file in someone
+    else's run folder could be imported in that way.
     """
     is_own = is_own_agent(agent) or names_code(env or "") or is_own_teacher(teacher)
     if is_own and os.getcwd() not in sys.path:

@@ -1,4 +1,4 @@
-"""`jaxrl train`."""
+"""The `jaxrl train` command."""
 
 import dataclasses
 import os
@@ -20,11 +20,11 @@ from jaxrl.runs.config.run_settings import flat_names
 @dataclasses.dataclass(kw_only=True)
 class Task:
     env: str | None = None
-    """A name from `jaxrl list`, envpool:ID, gymnasium:ID or my_module:factory."""
+    """The environment: a name from `jaxrl list`, envpool:ID, gymnasium:ID or my_module:factory."""
     env_option: flags.Pairs = dataclasses.field(default_factory=list)
-    """An option of the environment."""
+    """Set an option of the environment. This flag can be repeated."""
     preset: str | None = None
-    """Named settings, from `jaxrl list`; none leaves the tuned preset out."""
+    """A named preset from `jaxrl list`, or none to turn off the environment's tuned preset."""
     config: str | None = None
     """A TOML file of settings, such as a run's config.toml."""
 
@@ -35,13 +35,16 @@ class Task:
 
 @dataclasses.dataclass(kw_only=True)
 class Train(Task):
-    """Train an agent. Later wins: the defaults below, the tuned preset for the environment,
-    --preset, --config, flags."""
+    """Train an agent.
+
+    Each source of settings overrides those before it: the defaults below, the tuned preset for the
+    environment, --preset, --config, and flags.
+    """
 
     out: str | None = None
-    """The run folder; by default a new one under runs/."""
+    """The folder to write the run to. The default is a new folder under runs/."""
     sweep: flags.Pairs = dataclasses.field(default_factory=list)
-    """NAME=V1,V2: train with each value of a setting, or of an option as env.NAME."""
+    """NAME=V1,V2 trains with each value of a setting. Use env.NAME for an environment option."""
     cluster: Cluster = dataclasses.field(default_factory=Cluster)
 
 
