@@ -1,3 +1,3 @@
-"""What to run: settings from their layers, the runs of a sweep, and this machine's choices."""
+"""Decides what to run: the settings, the runs of a sweep, and the choices for this machine."""
 
-FORMAT = 3  # of config.toml, summary.json and the checkpoints; docs/storage.md describes it
+FORMAT = 3  # the version of config.toml, summary.json and the checkpoints; see docs/runs.md

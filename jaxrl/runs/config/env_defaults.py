@@ -1,4 +1,4 @@
-"""The options of an environment that nobody chose. A library's update may change them."""
+"""Records the default options of an environment, which a library's update may change."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -20,7 +20,10 @@ from jaxrl.types import Env
 
 
 def env_defaults(source: Any, made: Env, chosen: Collection[str]) -> dict[str, Any]:
-    """Every option but the `chosen`. A user's own defaults are left out, as one may be a secret."""
+    """Returns every option except the `chosen` ones.
+
+    Defaults in a user's own code are left out, because one may be a secret.
+    """
     if _is_registered(source):
         found = _declared(source) if _is_published(source) else {}
     else:
@@ -31,13 +34,13 @@ def env_defaults(source: Any, made: Env, chosen: Collection[str]) -> dict[str, A
 
 
 def former_defaults(name: str, recorded: Mapping[str, Any]) -> dict[str, Any]:
-    """The recorded defaults that are defaults no longer, and so have to be given as options."""
+    """Returns the recorded defaults that have since changed, and so must be passed as options."""
     today = _declared(name) if recorded else {}
     for key in recorded.keys() - today.keys() if _is_registered(name) else ():
         warn(
             f"{name} has no option {key}, which the config's [env_defaults] lists. Leaving it out."
         )
-    # As text, 8.0 equals "8.0", and NaN itself.
+    # Values are also compared as text, so that 8.0 equals "8.0" and NaN equals itself.
     changed = {
         key: value
         for key, value in recorded.items()
@@ -49,7 +52,10 @@ def former_defaults(name: str, recorded: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _options_made(source: Any, env: Env) -> dict[str, Any]:
-    """All options of a library's environment. Of a user's own, those that an object was given."""
+    """Returns all options of a library's environment.
+
+    For a user's own environment, it returns only the options that were passed to the object.
+    """
     found, holder = _options_of(env), env.params if isinstance(env, GymnaxEnv) else env
     if type(holder).__module__.startswith(("jaxrl.", "gymnax.", "craftax.")):
         return found
@@ -63,7 +69,7 @@ def _options_made(source: Any, env: Env) -> dict[str, Any]:
 
 
 def _is_published(source: str) -> bool:
-    """Whether it is our task or a suite's, and not one that a user has registered with a suite."""
+    """Returns whether the task comes with jaxrl or a suite, and was not registered by a user."""
     if (suite := suite_named(source)) is None or not hasattr(adapter := suite.adapter(), "maker"):
         return True
     maker = adapter.maker(adapter.find(source.partition(":")[2]))
@@ -75,7 +81,7 @@ def _is_registered(source: Any) -> bool:
 
 
 def _declared(source: Any) -> dict[str, Any]:
-    """The defaults that hold whatever else is chosen. A user's factory is not called for them."""
+    """Returns the defaults that no other option affects, without calling a user's factory."""
     if not _is_registered(source):
         factory = import_named(source, "factory") if isinstance(source, str) else source
         return _plain(arguments_of(factory)) if callable(factory) else {}
@@ -100,7 +106,10 @@ def _unwrapped(env: Env) -> Env:
 
 
 def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that a config can hold, as it holds them. The wrappers' names are settings there."""
+    """Returns the options that a config file can hold, in their written form.
+
+    The wrappers' options are left out, because a config holds them as settings.
+    """
     written = {
         name: _written(x) for name, x in options.items() if name not in settings_of(Wrapping)
     }

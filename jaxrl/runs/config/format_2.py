@@ -6,7 +6,7 @@ from jaxrl import agents
 from jaxrl.learning.scaling import ScalingLearner
 from jaxrl.types import Agent
 
-# The settings that those releases lacked, with the values that give their behaviour.
+# The settings that those releases lacked, with the values that reproduce their behaviour.
 _FORMER: dict[type, dict[str, Any]] = {
     Agent: {"count_idle_steps": True},
     ScalingLearner: {"scale_observations": False, "scale_rewards": False},
@@ -19,6 +19,6 @@ _FORMER: dict[type, dict[str, Any]] = {
 
 
 def former_settings(agent: type) -> dict[str, Any]:
-    """What a config of format 1 or 2 implies for this class of agent, which may be a user's."""
+    """Returns the settings that format 1 or 2 implies for an agent class, which may be a user's."""
     found = [values for cls, values in _FORMER.items() if issubclass(agent, cls)]
     return {name: value for values in found for name, value in values.items()}

@@ -1,4 +1,4 @@
-"""A run's configuration: one flat table of settings, resolved from layers, and its TOML form."""
+"""A run's configuration: one flat table of settings, merged from several sources, and its TOML."""
 
 import dataclasses
 import tomllib
@@ -44,18 +44,18 @@ class Run(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """Everything that decides a run. `overrides` below are one run's values from the sweep."""
+    """Everything that determines a run. In the methods, `overrides` are one run's swept values."""
 
     agent: str
     env: str
     values: dict[str, Any]  # every setting, by its flat name
     env_options: dict[str, Any]
     sweep: dict[str, list[Any]]
-    prototype: Agent  # the unwrapped agent that `values` are applied to
+    prototype: Agent  # the agent without wrappers, to which `values` are applied
     env_source: Any  # what `make_env` is given
-    given: frozenset[str]  # the settings that the user chose, and not a default or a tuned preset
-    flagged: frozenset[str]  # those of them that come from flags
-    env_defaults: dict[str, Any]  # the options that nobody chose, as far as they are recorded
+    given: frozenset[str]  # the settings chosen by the user, not by a default or a tuned preset
+    flagged: frozenset[str]  # the settings in `given` that come from flags
+    env_defaults: dict[str, Any]  # the recorded defaults of the environment's other options
 
     @property
     def run_count(self) -> int:
@@ -74,12 +74,12 @@ class Config:
         return dataclasses.replace(self, values={**self.values, **parsed})
 
     def with_env_defaults(self, made: Env) -> "Config":
-        """Writes them down, so that a library's new defaults cannot change the run."""
+        """Records the environment's defaults, so that a library update cannot change the run."""
         chosen = _decided(self.env_options, self.sweep)
         return dataclasses.replace(self, env_defaults=env_defaults(self.env_source, made, chosen))
 
     def program_settings(self) -> dict[str, Any]:
-        """The values that belong to the agent, the environment or their wrappers."""
+        """Returns the values that belong to the agent, the environment or their wrappers."""
         of_the_run = flat_names(type(self.prototype)).values()
         return {k: v for k, v in self.values.items() if k not in of_the_run}
 
@@ -108,7 +108,7 @@ class Config:
         left_out = {*_unused(self.values, self.sweep), *secret, *unset}
         values = {name: value for name, value in self.values.items() if name not in left_out}
         tables = {"env_options": self.env_options, "env_defaults": self.env_defaults}
-        tables["sweep"] = self.sweep  # the last, so that a file without it is known to be cut short
+        tables["sweep"] = self.sweep  # written last, so that a truncated file can be recognised
         table = {"format": FORMAT, "agent": self.agent, "env": self.env, **values, **tables}
         try:
             return tomli_w.dumps(_spell_none(table))
@@ -117,7 +117,7 @@ class Config:
 
 
 def known_settings(agent: type[Agent]) -> dict[str, dict[str, Setting]]:
-    """Every setting of a run with this agent, in groups."""
+    """Returns every setting of a run with this agent, grouped as in the command line's help."""
     wrappers = {}
     for switch, wrapper in WRAPPERS.items():
         wrappers[switch] = Setting(switch, bool, False, {"doc": summary_line(wrapper)})
@@ -132,7 +132,9 @@ def known_settings(agent: type[Agent]) -> dict[str, dict[str, Setting]]:
     )
     taken = {*_RESERVED, *wrappers, *run, *wrapping}
     if clashes := sorted(taken & set(settings_of(agent))):
-        raise BadInput(f"{agent.__name__} has a setting {clashes[0]}, as every run has. Rename it.")
+        raise BadInput(
+            f"{agent.__name__} has a setting {clashes[0]}, but that name is reserved. Rename it."
+        )
     return {
         "run": run,
         "agent": settings_of(agent),
@@ -154,9 +156,10 @@ def resolve(
     flags: Mapping[str, Any] | None = None,
     tuned: bool = True,
 ) -> Config:
-    """Later wins: the agent's defaults, the tuned preset, `preset`, `file`, `flags`.
+    """Merges the sources of settings into one `Config`.
 
-    An agent given as an object keeps its own settings in place of the first two.
+    Each source overrides those before it: the agent's defaults, the tuned preset, `preset`, `file`
+    and `flags`. If the agent is given as an object, its own settings replace the first two.
     """
     file, flags = dict(file or {}), dict(flags or {})
     written_agent, written_env = file.pop("agent", None), file.pop("env", None)
@@ -178,7 +181,7 @@ def resolve(
     if tuned:
         family, declared = naming.lineage(type(prototype))
         unasked, named = presets.layers(family or name, aliases(env_name), preset, not given)
-        if given:  # a named preset's base, for what the object leaves at its default
+        if given:  # a named preset's base applies only where the object has its defaults
             layers += [{k: v for k, v in x.items() if given.get(k) == values[k]} for x in unasked]
         else:
             layers = [{k: v for k, v in each.items() if k not in declared} for each in unasked]
@@ -191,11 +194,11 @@ def resolve(
         options, sweep = (_table(layer, table) for table in _TABLES)
         wrapping = {flat: options.pop(k) for k, flat in wrapping_names.items() if k in options}
         parsed = parse_values(known, wrapping) | parse_values(known, layer)
-        # A number of devices is meant strictly, unless its own layer says otherwise.
+        # A number of devices is exact, unless the same source also sets auto_devices.
         values |= ({run_names["auto_devices"]: False} if "devices" in parsed else {}) | parsed
         chosen.append(frozenset([*parsed, *(key.replace("-", "_") for key in sweep)]))
         tables["env_options"] |= options
-        # A single value in a later layer ends an earlier layer's sweep of that setting.
+        # A single value in a later source cancels an earlier source's sweep of that setting.
         tables["sweep"] = {k: v for k, v in tables["sweep"].items() if k not in parsed}
         if fixed := sorted(sweep.keys() & set(run_names.values())):
             raise BadInput(f"{fixed[0]} cannot be swept. For several seeds use --seeds.")
@@ -206,7 +209,8 @@ def resolve(
     own = frozenset(given).union(*chosen[-2 - len(named) :])
     options, sweep = (tables[table] for table in _TABLES)
     check_sweep(sweep, values[run_names["zip_sweep"]])
-    if env_name == written_env and isinstance(env, str):  # they say nothing of another environment
+    # Recorded defaults apply only to the same environment.
+    if env_name == written_env and isinstance(env, str):
         decided = _decided(options, sweep)
         unset = {k: x for k, x in recorded.items() if k not in decided}
         options = former_defaults(env, unset) | options
@@ -214,7 +218,7 @@ def resolve(
 
 
 def read_config(path: str | Path) -> dict[str, Any]:
-    """The table in a config file. It has the key "format" only if that is an older one."""
+    """Reads a config file. The table has the key "format" only if the file has an older format."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_CONFIG_BYTES + 1)
@@ -234,11 +238,11 @@ def read_config(path: str | Path) -> dict[str, Any]:
 
 
 def migrated(table: dict[str, Any], path: str | Path) -> dict[str, Any]:
-    """The table from this file, with the settings that give it the meaning that it had."""
+    """Returns the table from `path`, with the settings added that preserve its original meaning."""
     if (written := Setting("format", int).parse(table.pop("format", FORMAT))) > FORMAT:
         raise BadInput(f"{path} has format {written}, newer than {FORMAT}. Upgrade jaxrl.")
     if written == 1 and ":" in (env := str(table.get("env"))) and not env.startswith("envpool:"):
-        table.setdefault("image_layout", "channels-last")  # as its networks read every image
+        table.setdefault("image_layout", "channels-last")  # format 1 read every image this way
     if written < 3:
         table = format_2_envs.migrated(table, Path(path))
         table = _with_former(table, AGENTS.get(str(table.get("agent")), Agent))
@@ -247,7 +251,7 @@ def migrated(table: dict[str, Any], path: str | Path) -> dict[str, Any]:
 
 
 def _with_former(table: dict[str, Any], agent: type) -> dict[str, Any]:
-    """A table of format 1 or 2, with the behaviour that had no setting then."""
+    """Adds the settings that formats 1 and 2 lacked, with values that reproduce their behaviour."""
     written = {name.replace("-", "_") for name in table}
     return table | {k: x for k, x in format_2.former_settings(agent).items() if k not in written}
 
@@ -272,7 +276,7 @@ def _swept(known: Mapping[str, Setting], name: str, listed: Any) -> list[Any]:
 
 
 def _decided(options: Mapping[str, Any], sweep: Mapping[str, Any]) -> set[str]:
-    """The options of the environment that are set, swept or randomised."""
+    """Returns the environment options that are set, swept or randomised."""
     drawn = options.get("randomize")
     swept = [name.removeprefix("env.") for name in sweep if name.startswith("env.")]
     names = [*options, *swept, *(drawn if isinstance(drawn, Mapping) else ())]
@@ -280,7 +284,7 @@ def _decided(options: Mapping[str, Any], sweep: Mapping[str, Any]) -> set[str]:
 
 
 def _unused(values: Mapping[str, Any], sweep: Mapping[str, Any]) -> dict[str, str]:
-    """The settings of wrappers that are off, each with its switch."""
+    """Maps each setting of a disabled wrapper to the setting that turns the wrapper on."""
     off = [switch for switch in WRAPPERS if not values[switch] and switch not in sweep]
     return {f"{switch}_{name}": switch for switch in off for name in settings_of(WRAPPERS[switch])}
 
@@ -290,7 +294,7 @@ def _pick(values: Mapping[str, Any], cls: type, prefix: str = "") -> dict[str, A
 
 
 def _spell_none(value: Any) -> Any:
-    """TOML has no null."""
+    """Replaces None with "none", since TOML has no null."""
     if isinstance(value, dict):
         return {key: _spell_none(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

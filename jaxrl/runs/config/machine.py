@@ -1,4 +1,4 @@
-"""Suits a run to this machine: how many devices it takes, and which speed tricks."""
+"""Chooses the number of devices and the speed optimisations for a run on this machine."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,10 +18,12 @@ from jaxrl.tuning.devices import choose_devices, free_devices, worth_splitting
 
 
 def devices_for(config: Config, runs: list[Run], steps: float | None = None) -> int:
-    """The devices for runs that train together: as asked, or as many as are faster.
+    """Returns the number of devices for runs that train together.
+
+    This is the number that was asked for, or else as many as make training faster.
 
     Args:
-        steps: The length to plan for, in place of the config's.
+        steps: The run length to plan for, instead of the one in the config.
     """
     settings, run = config.run, runs[0]
     if settings.devices is not None and not settings.auto_devices:
@@ -30,7 +32,8 @@ def devices_for(config: Config, runs: list[Run], steps: float | None = None) -> 
     if most is None:
         return choose_devices(None, len(runs), run.env.on_host)[0]
     if most > len(runs) and may_split(config, run):
-        # One run's recorded number is a choice. For a sweep it is the most that a group took.
+        # For a single run, the recorded number is the one that it used. For a sweep, it is the
+        # largest number that any group used.
         is_chosen = settings.devices is not None and len(runs) == config.run_count
         worth = most if is_chosen else _worth_splitting(run, steps or settings.steps)
         for devices in range(min(most, worth), len(runs), -1):
@@ -40,12 +43,18 @@ def devices_for(config: Config, runs: list[Run], steps: float | None = None) -> 
 
 
 def may_split(config: Config, run: Run) -> bool:
-    """Only our own agents are known to average over `axis_name` wherever they must."""
+    """Returns whether a run's environments may be split over devices automatically.
+
+    Only the built-in agents are known to average over `axis_name` wherever they must.
+    """
     return config.agent in AGENTS and (config.env in env_names() or not _calls_python(run))
 
 
 def with_devices_resumed(config: Config, groups: list[list[int]] | None) -> Config:
-    """With no choice on record no run was split, and none is now. Missing devices are left out."""
+    """Chooses the devices of a resumed run, and leaves out those that are missing.
+
+    If the config records no number of devices, no run was split over devices, and none is now.
+    """
     existing = jax.device_count()
     if config.run.devices is None and free_devices(None):
         smallest = min(map(len, groups or [[0]]))
@@ -56,9 +65,9 @@ def with_devices_resumed(config: Config, groups: list[list[int]] | None) -> Conf
 
 
 def with_choices_recorded(config: Config, devices: list[int]) -> Config:
-    """Writes down what was left open, so that the config repeats the run on any machine.
+    """Records the automatic choices, so that the config reproduces the run on any machine.
 
-    `devices` are those that each group takes.
+    `devices` holds the number of devices that each group of runs uses.
     """
     config = config.updated(
         tuning="plain" if current() == PLAIN else config.run.tuning or "default"
@@ -69,27 +78,28 @@ def with_choices_recorded(config: Config, devices: list[int]) -> Config:
 
 
 def without_choices(table: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored config, with what `with_choices_recorded` wrote left open again."""
+    """Returns a stored config without the choices that `with_choices_recorded` added."""
     chosen = ["tuning", "auto_devices", *["devices"] * (table.get("auto_devices") is True)]
     return {name: value for name, value in table.items() if name not in chosen}
 
 
 def warn_of_missing_devices(config: Config) -> None:
     if config.run.auto_devices and (used := config.run.devices or 1) > jax.device_count():
-        warn(f"The run used {used} devices, but there are fewer here. Going on with those.")
+        warn(f"The run used {used} devices, but there are fewer here. Continuing with those.")
 
 
 def tuning_for(config: Config, platform: str | None = None) -> Tuning:
-    """The tricks that the config names. Those meant for other hardware give way to the default."""
+    """Returns the config's optimisations, or the default if they are for other hardware."""
     name, known = config.run.tuning, variants(platform)
-    # Minibatches are always whole, and a CPU pairs nothing by default.
+    # Minibatches are always passed whole, and a CPU pairs nothing by default, so these two names
+    # fall back to the default.
     known = dict.fromkeys(["whole", "unpaired"], known["default"]) | known
     if name is None or current() == PLAIN:
         return known["default"] if platform else current()
     if name not in known and "tuning" in config.flagged:
         raise BadInput(f"The tuning {name} is for other hardware. Choose from: {', '.join(known)}.")
     if name not in known:
-        warn(f"The tuning {name} is for other hardware. Going on with the default.")
+        warn(f"The tuning {name} is for other hardware. Continuing with the default.")
     tuning = known.get(name, known["default"])
     if jax.process_count() > 1 and tuning.options not in ((), known["default"].options):
         raise BadInput(f"Several processes cannot take the options of {name}. Use XLA_FLAGS.")
@@ -104,7 +114,7 @@ def _worth_splitting(run: Run, steps: float) -> int:
 
 
 def _calls_python(run: Run) -> bool:
-    """Whether the environment has side effects, which splitting it would reorder or break."""
+    """Returns whether the environment has side effects, which splitting would reorder or break."""
 
     def play(key: jax.Array) -> Any:
         action = spaces.zeros(run.env.spec.action, *filter(None, [run.env.spec.agents]))

@@ -1,4 +1,4 @@
-"""The names under which a config holds its agent and environment, and which may be trusted."""
+"""How a config names its agent and environment, and which of those names are safe to load."""
 
 import inspect
 import re
@@ -28,26 +28,26 @@ from jaxrl.settings import settings_of
 from jaxrl.types import Agent, Env
 
 AgentSource = str | Agent | type[Agent]
-_FROM_PYTHON = "from Python: "  # stands for an agent or environment that no name describes
+_FROM_PYTHON = "from Python: "  # marks an agent or environment that was passed as an object
 
 
 def is_own_agent(name: Any) -> bool:
-    """Whether this name stands for a user's code: my_module:Class, or an object from Python."""
+    """Returns whether an agent name means a user's code: my_module:Class or a Python object."""
     return isinstance(name, str) and ":" in name
 
 
 def is_own_env(name: Any) -> bool:
-    """The same for an environment."""
+    """Returns whether an environment name means a user's code: a factory or a Python object."""
     return isinstance(name, str) and (name.startswith(_FROM_PYTHON) or names_code(name))
 
 
 def is_own_teacher(name: Any) -> bool:
-    """Whether this teacher is my_module:function, as opposed to a folder."""
+    """Returns whether this teacher is my_module:function, as opposed to a folder."""
     return isinstance(name, str) and bool(re.fullmatch(r"[\w.]+:\w+", name)) and not isdir(name)
 
 
 def agent_class(name: str) -> type[Agent]:
-    """One of ours by its name, or a user's by my_module:Class."""
+    """Returns a built-in agent class by its name, or a user's class given as my_module:Class."""
     if name in AGENTS:
         return AGENTS[name]
     if not is_own_agent(name):
@@ -59,7 +59,7 @@ def agent_class(name: str) -> type[Agent]:
 
 
 def unwrapped(agent: AgentSource) -> tuple[str, Agent, dict[str, Any]]:
-    """An agent's name, the agent without its wrappers, and the settings of an agent object."""
+    """Returns an agent's name, the agent without wrappers, and its settings if it is an object."""
     if isinstance(agent, str):
         return agent, _with_defaults(agent_class(agent)), {}
     if isinstance(agent, type):
@@ -72,7 +72,7 @@ def unwrapped(agent: AgentSource) -> tuple[str, Agent, dict[str, Any]]:
             values |= {f"{switch}_{name}": getattr(inner, name) for name in settings_of(wrapper)}
             inner = inner.agent
     own = {name: getattr(inner, name) for name in settings_of(type(inner))}
-    # A student is the same agent whatever it learns from, since it acts without that.
+    # The teacher or data set does not affect the agent's name, since the agent acts without it.
     lessons = {x: getattr(inner, x) for x in ("teacher", "dataset") if x in vars(inner)}
     ours = [(name, cls) for name, cls in AGENTS.items() if cls is type(inner)]
     names = [name for name, cls in ours if cls(**own, **lessons) == inner]
@@ -80,8 +80,11 @@ def unwrapped(agent: AgentSource) -> tuple[str, Agent, dict[str, Any]]:
 
 
 def lineage(cls: type[Agent]) -> tuple[str | None, set[str]]:
-    """The nearest of our agents among a class and its parents, whose presets it takes, and the
-    settings that it declares itself, which a tuned preset leaves alone."""
+    """Returns the nearest built-in agent that `cls` derives from, and the settings that `cls` adds.
+
+    The class takes the presets of that built-in agent. A tuned preset does not change the settings
+    that the class declares itself.
+    """
     names, declared = {ours: name for name, ours in AGENTS.items()}, set[str]()
     for parent in cls.__mro__:
         if parent in names:
@@ -91,14 +94,14 @@ def lineage(cls: type[Agent]) -> tuple[str | None, set[str]]:
 
 
 def own_text_defaults(cls: type[Agent], values: Mapping[str, Any]) -> list[str]:
-    """The settings of a user's class that hold a default which is text, and may be a secret."""
+    """Returns the settings of a user's class that are at a text default, which may be a secret."""
     declared = lineage(cls)[1]
     return [
         name
         for name, setting in settings_of(cls).items()
         if name in declared and str in (setting.kind, *get_args(setting.kind))
         if isinstance(default := setting.default, str | tuple)
-        if values.get(name) in (default, list(default))  # a file has lists
+        if values.get(name) in (default, list(default))  # a config file holds tuples as lists
     ]
 
 
@@ -109,9 +112,10 @@ def env_name(env: Any) -> str:
 
 
 def made_of(env: Env) -> str:
-    """What tells objects of one class apart: the wrappers that change the task, and what they wrap.
+    """Describes an environment by its base environment and the wrappers that change the task.
 
-    It has no value of a user's own code, which may be a secret.
+    The description tells objects of the same class apart. It includes no values from a user's own
+    code, since those may be secret.
     """
     if not isinstance(env, EnvWrapper):
         inner = getattr(getattr(env, "game", env), "env", env)  # a library's own object
@@ -126,7 +130,10 @@ def made_of(env: Env) -> str:
 
 
 def agent_from_file(name: Any) -> str:
-    """The name, if using it runs no code of the file's choosing."""
+    """Returns the agent name from a file.
+
+    Raises `BadInput` if it would run code named by the file.
+    """
     if not isinstance(name, str):
         raise BadInput(f"No agent is named. Give one of: {', '.join(AGENTS)}.")
     if is_own_agent(name):
@@ -135,7 +142,10 @@ def agent_from_file(name: Any) -> str:
 
 
 def env_from_file(name: Any) -> str:
-    """The name, if using it runs no code of the file's choosing."""
+    """Returns the environment name from a file.
+
+    Raises `BadInput` if it would run code named by the file.
+    """
     if not isinstance(name, str):
         raise BadInput("No environment is named. Give --env; `jaxrl list` shows the choices.")
     if is_own_env(name):

@@ -1,4 +1,4 @@
-"""From a configuration to runs, and from runs to the groups that train together."""
+"""Expands a configuration into runs, and divides them into groups that train in one program."""
 
 import json
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ class Placement(NamedTuple):
 
 
 def list_runs(config: Config) -> list[Run]:
-    """Every combination of the swept values, each with every seed."""
+    """Returns one run for each combination of swept values and each seed."""
     settings = config.run
     if (count := config.run_count) > MAX_RUNS:
         raise BadInput(f"{count} runs are over the limit of {MAX_RUNS}. Sweep fewer values.")
@@ -51,13 +51,16 @@ def list_runs(config: Config) -> list[Run]:
 
 
 def seeded_env(config: Config, overrides: dict[str, Any], seed: int) -> Env:
-    """A factory that draws its task at random makes the same one whenever the run is opened."""
+    """Makes the environment with NumPy's and Python's generators seeded.
+
+    A factory that draws its task at random then makes the same task whenever the run is opened.
+    """
     with seeded(seed):
         return config.make_env(overrides)
 
 
 def stage_programs(runs: list[Run], steps: int, devices: int | None) -> list[tuple[Stage, Program]]:
-    """The stages of one group, each with the program that trains it."""
+    """Returns the training stages of one group, each with the program that trains it."""
     envs, seeds = [run.env for run in runs], [run.seed for run in runs]
     return [
         (stages[0], program_for([stage.agent for stage in stages], envs, seeds, devices))
@@ -80,7 +83,7 @@ def make_groups(config: Config, runs: list[Run]) -> list[Placement]:
         programs = stage_programs(largest.runs, settings.steps, largest.devices)
         needed = max(program.footprint() for _, program in programs)
         for _, program in programs:
-            _ = program.metric_names  # a faulty update then fails before any file is made
+            _ = program.metric_names  # a faulty update then fails before any file is written
         memories = separate_memories(programs[0][1].devices)
         size = min(size, max(1, device_memory() * memories // (2 * needed + 1)))
         groups += [similar[start : start + size] for start in range(0, len(similar), size)]
@@ -90,11 +93,11 @@ def make_groups(config: Config, runs: list[Run]) -> list[Placement]:
 def place(
     config: Config, runs: list[Run], evaluated: bool = True, steps: float | None = None
 ) -> Placement:
-    """Chooses a group's devices. Raises `BadInput` unless every stage suits them.
+    """Chooses the number of devices for a group. Raises `BadInput` unless every stage suits it.
 
     Args:
-        evaluated: Also check that the runs can be evaluated together.
-        steps: The length to plan for, in place of the config's.
+        evaluated: Whether to check also that the runs can be evaluated together.
+        steps: The run length to plan for, instead of the one in the config.
     """
     settings, env, wanted = config.run, runs[0].env, devices_for(config, runs, steps)
     devices, splits_envs = choose_devices(wanted, len(runs), env.on_host)

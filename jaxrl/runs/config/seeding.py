@@ -1,4 +1,4 @@
-"""The global generators of NumPy and Python, from which many environments draw."""
+"""Seeds the global random generators of NumPy and Python, which many environments use."""
 
 import contextlib
 import random

@@ -1,4 +1,4 @@
-"""The combinations of values that a sweep stands for."""
+"""Expands a sweep into its combinations of values."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ Sweep = Mapping[str, list[Any]]
 
 
 def combinations(sweep: Sweep, zipped: bool) -> list[dict[str, Any]]:
-    """Every combination, or with `zipped` the first values, the second values, and so on."""
+    """Returns every combination of the values, or with `zipped` pairs them by position."""
     lists = sweep.values()
     rows = zip(*lists, strict=False) if zipped and sweep else itertools.product(*lists)
     return [dict(zip(sweep, row, strict=True)) for row in rows]
