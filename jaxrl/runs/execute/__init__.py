@@ -1,1 +1,1 @@
-"""Training in chunks, with the host's work between them."""
+"""Trains in chunks of compiled updates, with logging and checkpoints between the chunks."""

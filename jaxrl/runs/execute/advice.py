@@ -1,4 +1,4 @@
-"""Warnings about a run that goes on without an error, but not as its user expects."""
+"""Warnings about a run that raises no error, but will not do what its user expects."""
 
 from jaxrl.learning.learner import Learner
 from jaxrl.runs.config.layers import Config
@@ -11,7 +11,7 @@ _READ_BY = {
 
 
 def on_replaced_settings(config: Config) -> str | None:
-    """Settings that the user changed, though the method that reads them is overridden."""
+    """Returns a warning if the user changed a setting but overrode the method that reads it."""
     kind = type(agent := config.prototype)
     changed = {x for x in config.given if config.values.get(x) != getattr(kind, x, None)}
     for method, names in _READ_BY.items():

@@ -1,4 +1,4 @@
-"""The processes of a cluster must be about to train the same thing."""
+"""Checks that all processes of a cluster are about to train the same thing."""
 
 import json
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from jaxrl.runs.execute.stopping import max_over_processes
 def check_same(values: Mapping[str, Any], fix: str) -> None:
     """Raises `BadInput` in every process, naming the first value in which two of them differ.
 
-    All must call it, and it returns once all have.
+    Every process must call this function, which returns once all of them have.
     """
     if jax.process_count() == 1:
         return

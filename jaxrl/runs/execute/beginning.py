@@ -1,4 +1,4 @@
-"""Where a group begins: at a checkpoint, at another folder's agent, or at nothing."""
+"""Finds the state that a group of runs starts from: a checkpoint, another run, or a new agent."""
 
 from jaxrl.errors import BadInput
 from jaxrl.learning.replay import replays_in
@@ -19,10 +19,10 @@ Stages = list[tuple[Stage, Program]]
 
 
 def check_sources(session: Session, groups: list[Placement]) -> None:
-    """Refuses an unsuitable `reuse` or `init_from`, before the folder is made."""
+    """Rejects an unsuitable `reuse` or `init_from`, before the run folder is created."""
     settings = session.config.run
     if settings.reuse is not None and settings.init_from is not None:
-        raise BadInput("init_from takes the earlier stages' work too. Leave reuse out.")
+        raise BadInput("init_from also loads the results of the earlier stages. Leave reuse out.")
     if settings.reuse is not None:
         reused_state(session.config, [run for group in groups for run in group.runs])
     if settings.init_from is not None:
@@ -33,7 +33,10 @@ def check_sources(session: Session, groups: list[Placement]) -> None:
 def beginning(
     session: Session, runs: list[Run], stages: Stages, checkpoints: Checkpoints
 ) -> tuple[Progress, bool]:
-    """Also tells whether training would drop a part of the checkpoint. It writes nothing."""
+    """Returns the progress to start from, and whether training would drop part of the checkpoint.
+
+    This function writes nothing.
+    """
     config, programs = session.config, [program for _, program in stages]
     saved = checkpoints.restore(session.warn)
     found = saved and (saved.record["update"], saved.record.get("checksums", {}).get("policy.npz"))
@@ -44,7 +47,7 @@ def beginning(
         progress = Progress.from_saved(saved, programs, told.append)
         for text in told:
             session.warn(text)
-        # Up to format 2, the best state had a replay of its own.
+        # Up to format 2, the best state had its own replay buffer.
         return progress, bool(told or replays_in(progress.best))
     return _first(session, runs, stages), False
 
@@ -66,7 +69,7 @@ def _first(session: Session, runs: list[Run], stages: Stages) -> Progress:
 def clear_after(
     session: Session, runs: list[Run], progress: Progress, checkpoints: Checkpoints
 ) -> None:
-    """Sets aside all that was recorded after `progress`, which is about to be trained again."""
+    """Sets aside everything recorded after `progress`, since that part will be trained again."""
     assert session.logs is not None
     for update in checkpoints.updates():
         if update > progress.update:

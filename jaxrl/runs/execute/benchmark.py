@@ -33,7 +33,7 @@ _TRIAL_SECONDS = 1.0
 
 
 class Acting(AgentWrapper):
-    """Acts as the agent does, and learns nothing."""
+    """A wrapper that acts as the agent does, but does not learn."""
 
     def init(self, spec: Spec, key: Array) -> AgentState:
         return self.outer(spec, self.agent.init(spec, key), None)
@@ -43,7 +43,7 @@ class Acting(AgentWrapper):
 
 
 class Stepping(Acting):
-    """Takes random actions, so that only the environment costs time."""
+    """A wrapper that takes random actions, so that only the environment takes time."""
 
     def noise(self, spec: Spec, key: Array) -> PyTree:
         action = spaces.sample(spec.action, key)
@@ -56,7 +56,7 @@ class Stepping(Acting):
 
 
 class Stopwatch:
-    """A compiled program, ready to be timed again and again."""
+    """A compiled training program that can be timed repeatedly."""
 
     def __init__(self, runs: list[Run], devices: int | None, wrapper: Any = lambda x: x) -> None:
         began = time.perf_counter()
@@ -70,7 +70,7 @@ class Stopwatch:
         self.compile_seconds = time.perf_counter() - began
 
     def run(self, iterations: int) -> tuple[int, float]:
-        """Trains on, and returns the valid steps and the seconds."""
+        """Continues training, and returns the environment steps and the seconds that it took."""
         before, began = self.program.env_steps(self.placed), time.perf_counter()
         span = (0, iterations, 2 * iterations)
         self.placed, _ = self.program.run(self.placed, self.totals, span)
@@ -78,17 +78,17 @@ class Stopwatch:
         return int(steps.sum()), time.perf_counter() - began
 
     def step(self, iteration: int, total: int) -> None:
-        """Runs one iteration of a run of `total`."""
+        """Runs one iteration out of a run of `total` iterations."""
         span = (iteration, iteration + 1, total)
         self.placed, _ = self.program.run(self.placed, self.totals, span)
 
     def weights(self) -> np.ndarray:
-        """Those of all runs, as one vector."""
+        """Returns the parameters of all runs as one vector."""
         arrays = self.program.sharding.gather(weights_of(self.placed.agent.shared))
         return np.concatenate([np.ravel(x) for x in arrays], dtype=np.float64)
 
     def calibrate(self) -> int:
-        """How many iterations take about a second."""
+        """Returns the number of iterations that take about a second."""
         iterations = 1
         while (seconds := self.run(iterations)[1]) < _TRIAL_SECONDS / 5:
             iterations *= 4
@@ -96,7 +96,10 @@ class Stopwatch:
 
 
 def plan_trials(config: Config) -> Placement:
-    """The runs to time, which must fit in one program. A host environment's seeds run in turn."""
+    """Returns the runs to time, which must fit in one program.
+
+    With an environment outside JAX, seeds train one after another, so only the first is timed.
+    """
     runs = list_runs(config)
     runs = runs[:1] if runs[0].env.on_host else runs
     placement = place(config, runs, steps=math.inf)
@@ -106,9 +109,9 @@ def plan_trials(config: Config) -> Placement:
 
 
 def count(runs: list[Run], device: Any) -> dict[str, Any]:
-    """What one update of these runs would launch on a device that need not be there."""
+    """Counts what one update of these runs would launch on a device, which need not be present."""
     program = _program(runs, 1)
-    program.donates = False  # as it would not on a device with room
+    program.donates = False  # as on a device with enough memory
     state = program.init()
     totals = Totals.empty(len(runs), len(program.metric_names))
     arguments = program.place(state), *program.arguments(totals, (0, 1, 1))
@@ -125,7 +128,7 @@ def measure(
     split: bool,
     profile: str | None,
 ) -> dict[str, Any]:
-    """The figures for one shape. `steps` is each run's length in one trial."""
+    """Measures one batch shape. `steps` is the length of each run in one trial."""
     agent, env = runs[0].agent, runs[0].env
     whole = Stopwatch(runs, devices)
     whole.run(1)
@@ -175,7 +178,7 @@ def _shape(runs: list[Run], program: Program) -> dict[str, Any]:
 
 
 def _peak_resident_bytes() -> int:
-    """The most memory that this process has held so far."""
+    """Returns the most memory that this process has held so far."""
     with contextlib.suppress(AttributeError):
         return psutil.Process().memory_info().peak_wset  # type: ignore[attr-defined]
     import resource

@@ -1,4 +1,4 @@
-"""`jaxrl bench --tune`: times each way of running a program, once it has shown the same result."""
+"""`jaxrl bench --tune`, which checks each choice of optimisations and devices, then times it."""
 
 import dataclasses
 import statistics
@@ -16,9 +16,10 @@ from jaxrl.training.trainer import iterations_for
 from jaxrl.tuning.choice import PLAIN, using, variants
 from jaxrl.tuning.devices import free_devices
 
-# How far a candidate's change of the weights may be from the plain form's, over its length.
+# The largest allowed relative difference between a candidate's parameter update and the update
+# without optimisations.
 TOLERANCE = {"float32": 0.05, "bfloat16": 0.25}
-MARGIN = 1.03  # a smaller lead over the default is taken for noise
+MARGIN = 1.03  # a smaller lead over the default is treated as noise
 
 
 @dataclasses.dataclass
@@ -27,7 +28,7 @@ class Candidate:
     watch: Stopwatch | None = None
     error: float = np.nan
     speeds: list[float] = dataclasses.field(default_factory=list)
-    verdict: str = ""  # why it is out; empty while it is in
+    verdict: str = ""  # why the candidate was rejected, or empty if it was not
 
     @property
     def speed(self) -> float:
@@ -35,7 +36,7 @@ class Candidate:
 
 
 class Reference(NamedTuple):
-    """What the plain form does, up to its first update that moves a weight."""
+    """The result of training without optimisations, up to the first change of a parameter."""
 
     iterations: int
     change: np.ndarray
@@ -44,12 +45,13 @@ class Reference(NamedTuple):
 def hold_contest(
     config: Config, placement: Placement, steps: int | None, repeats: int
 ) -> tuple[list[Candidate], Candidate]:
-    """All candidates, the default first, and the winner."""
+    """Times the candidates, and returns all of them (the default first) and the winner."""
     runs, run = placement.runs, placement.runs[0]
     field = [Candidate(settings) for settings in _candidates(config, placement)]
     references: dict[int, Reference] = {}
     for candidate in field:
-        # Each device shuffles its own rows, so only equal numbers of devices are comparable.
+        # Each device shuffles its own samples, so results are comparable only on equal numbers of
+        # devices.
         if (devices := candidate.settings["devices"]) not in references:
             with using(PLAIN):
                 references[devices] = _reference(Stopwatch(runs, devices), config, run)
@@ -58,7 +60,7 @@ def hold_contest(
     if not running:
         raise RuntimeError(f"No candidate qualified. The default {field[0].verdict}")
     iterations = iterations_for(run.agent, run.env, steps) if steps else running[0][1].calibrate()
-    for _ in range(repeats):  # in turn, so that a slow spell of the machine hits all alike
+    for _ in range(repeats):  # interleaved, so that a slow period affects all candidates equally
         for candidate, watch in running:
             valid, seconds = watch.run(iterations)
             candidate.speeds.append(valid / seconds)
@@ -67,7 +69,7 @@ def hold_contest(
 
 
 def _candidates(config: Config, placement: Placement) -> list[dict[str, Any]]:
-    """Each tuning on each number of devices worth trying."""
+    """Returns each choice of optimisations on each number of devices that is worth trying."""
     runs, counts = placement.runs, [placement.devices]
     if config.run.devices is None and free_devices(None, runs[0].env.on_host):
         limits = (config.updated(devices=n, auto_devices=True) for n in (1, jax.device_count()))
@@ -77,7 +79,11 @@ def _candidates(config: Config, placement: Placement) -> list[dict[str, Any]]:
 
 
 def _reference(watch: Stopwatch, config: Config, run: Run) -> Reference:
-    """An agent such as SAC moves no weight at first, and any candidate would agree with that."""
+    """Trains until a parameter changes.
+
+    An agent such as SAC changes none in its first updates, and every candidate would agree with
+    that.
+    """
     start, total = watch.weights(), iterations_for(run.agent, run.env, config.run.steps)
     for iteration in range(total):
         watch.step(iteration, total)

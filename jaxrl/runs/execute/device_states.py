@@ -1,4 +1,4 @@
-"""A group's state while it trains. It stays on the devices until a checkpoint."""
+"""The state of a group of runs during training. It stays on the devices until a checkpoint."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,19 +13,20 @@ from jaxrl.types import TrainState
 
 
 class DeviceStates:
-    """The latest and the best state of each run, of which `progress` has only the last copy.
+    """The latest and the best state of each run. `progress` has only the last copy of them.
 
-    A replay is never held more than twice: before and after a chunk, or here and in `progress`.
+    A replay buffer is never held more than twice: either before and after a chunk of updates, or
+    here and in `progress`.
     """
 
     def __init__(self, program: Program, progress: Progress) -> None:
         self.program, self.progress = program, progress
         progress.best = without_replays(progress.best)
         self.placed = program.place(progress.latest)
-        self.best: Any = None  # only while some run has `improved`
-        self.improved = np.zeros(program.runs, bool)  # the runs whose best is newer here
+        self.best: Any = None  # set only while some run has `improved`
+        self.improved = np.zeros(program.runs, bool)  # runs whose best state is newer here
         self.env_steps, self.updates = np.array(progress.env_steps), progress.latest.updates
-        self.is_between_chunks = True  # or else an error has left `placed` amid one
+        self.is_between_chunks = True  # False if an error left `placed` partway through a chunk
 
     def run(
         self,
@@ -34,10 +35,10 @@ class DeviceStates:
         span: Span,
         on_fault: Callable[[int, int, int], None],
     ) -> Totals:
-        """Trains the `active` runs over a span. The others keep their states.
+        """Trains the `active` runs over a span of iterations. The others keep their states.
 
-        So does a run from the update at which it diverges. `on_fault` then gets its index, the
-        fault, and the iteration.
+        A run that diverges also keeps its state from that update on. `on_fault` is then called with
+        the run's index, the index into FAULTS, and the iteration.
         """
         self.progress.latest = without_replays(self.progress.latest)
         while active.any():
@@ -52,7 +53,7 @@ class DeviceStates:
         return totals
 
     def playable(self) -> TrainState:
-        """A copy of all that evaluation reads, which leaves out the replay."""
+        """Returns a copy of the state that evaluation needs, which leaves out the replay buffer."""
         return self.program.fetch(self.placed.with_per_env(None))
 
     def keep_as_best(self, better: np.ndarray) -> None:
@@ -75,7 +76,7 @@ class DeviceStates:
     def _run_to_a_fault(
         self, active: np.ndarray, totals: Totals, span: Span
     ) -> tuple[Totals, int, np.ndarray]:
-        """Returns the totals, the iteration that was reached, and each run's fault in the next."""
+        """Returns the totals, the iteration reached, and each run's fault in the next iteration."""
         program, (start, end, total) = self.program, span
         totals = totals._replace(fault=np.zeros_like(totals.fault))
         before = program.held(self.placed)

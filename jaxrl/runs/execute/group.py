@@ -1,4 +1,8 @@
-"""Trains one group chunk by chunk, and does the host's work between chunks."""
+"""Trains a group of runs, which share one compiled program.
+
+Training proceeds in chunks, each of which is one compiled call that runs many updates. Logging,
+evaluation and checkpoints happen between chunks.
+"""
 
 import functools
 import importlib
@@ -30,9 +34,9 @@ from jaxrl.training.program import Program, Span
 from jaxrl.training.stacking import select
 from jaxrl.types import Stage, TrainState
 
-CHUNK_SECONDS = 2.0  # so a request to stop is met soon
+CHUNK_SECONDS = 2.0  # short, so that a request to stop takes effect soon
 CHECKPOINT_SECONDS = 30.0
-_SAVE_SHARE = 0.02  # of the time, at most, for checkpoints that are not asked for
+_SAVE_SHARE = 0.02  # the largest fraction of the time that automatic checkpoints may take
 
 
 class Group:
@@ -58,7 +62,7 @@ class Group:
         return not is_last or self._left(progress, progress.env_steps).max() > 0
 
     def train(self) -> bool:
-        """Trains to the end, unless asked to stop. Returns whether it got there."""
+        """Trains to the end, unless asked to stop. Returns whether the end was reached."""
         progress = self.progress
         for index, (stage, program) in enumerate(self.stages):
             if index > progress.stage:
@@ -72,7 +76,10 @@ class Group:
         return True
 
     def final_scores(self) -> dict[str, dict[str, np.ndarray]]:
-        """The closing evaluations, or none if a signal ends them: all else is saved by now."""
+        """Runs the final evaluations.
+
+        If a signal interrupts them, the result is empty. Everything else has been saved by then.
+        """
         with abandonable():
             if self.stages[-1][1].on_host:
                 self.session.display.say(f"Evaluating on {self.episodes} episodes")
@@ -82,16 +89,16 @@ class Group:
     def evaluate(
         self, greedy: bool, state: TrainState | None = None, chosen: np.ndarray | None = None
     ) -> dict[str, np.ndarray]:
-        """The `chosen` runs' means over fresh episodes, and NaN for the others.
+        """Returns each `chosen` run's mean scores over new episodes, and NaN for the other runs.
 
-        By default, that is each healthy run in its latest saved state.
+        By default, every run that has not diverged is evaluated in its latest saved state.
         """
         progress, limit = self.progress, self.settings.eval_max_length
         program, chosen = (
             self.stages[progress.stage][1],
             progress.healthy if chosen is None else chosen,
         )
-        # With generators of its own, an evaluation takes no draws away from training.
+        # An evaluation has its own random generators, so that it does not affect training.
         own_draws = seeded(self.runs[0].seed, progress.update)
         with own_draws, evaluating(self.session.display.say, limit):
             scores = program.evaluate(
@@ -102,13 +109,13 @@ class Group:
         return {name: np.where(chosen, x.mean(1)[places], np.nan) for name, x in scores.items()}
 
     def _done(self, progress: Progress, env_steps: ArrayLike) -> np.ndarray:
-        """The steps of the current stage that each run has had, given its count of valid ones."""
+        """Returns the steps that each run has taken in this stage, given its environment steps."""
         if self.settings.count_idle_steps:
             return np.full(len(self.runs), progress.iteration * self.batches[progress.stage])
         return np.subtract(env_steps, progress.stage_start)
 
     def _left(self, progress: Progress, env_steps: ArrayLike) -> np.ndarray:
-        """The iterations that each run needs to end the stage if none of their steps is idle."""
+        """Returns the iterations that each run needs to end the stage, assuming no reset steps."""
         steps = self.stages[progress.stage][0].steps
         return -((self._done(progress, env_steps) - steps) // self.batches[progress.stage])
 
@@ -120,7 +127,7 @@ class Group:
                 f"steps is the run's total, and it has done more than {self.settings.steps} "
                 "already. Give a larger number."
             )
-        max_over_processes(0)  # every process has read before the first one tidies up
+        max_over_processes(0)  # waits until every process has read, before the first cleans up
         if self.session.logs is not None:
             clear_after(self.session, self.runs, progress, self.checkpoints)
             if drops and self.has_work:
@@ -134,8 +141,11 @@ class Group:
         progress.best_scores = [None] * len(self.runs)
 
     def _train_stage(self, stage: Stage, program: Program) -> bool:
-        """A chunk ends before any run can pass its total or its next evaluation. A run that has
-        reached its total waits for the others."""
+        """Trains one stage, and returns whether it reached the end.
+
+        A chunk ends before any run can pass its total steps or its next evaluation. A run that has
+        reached its total waits for the others.
+        """
         progress, settings, batch = self.progress, self.settings, self.batches[self.progress.stage]
         left = self._left(progress, progress.env_steps)
         if not (active := progress.healthy & (left > 0)).any():
@@ -188,7 +198,7 @@ class Group:
         return not stop
 
     def _prepare_the_end(self, program: Program) -> None:
-        """While the chunk compiles, this thread has time for what the end of the run needs."""
+        """Prepares the final evaluation and imports its libraries while the chunk compiles."""
         progress, limit = self.progress, self.settings.eval_max_length
         program.evaluator(progress.latest, progress.healthy, self.episodes, limit)
         if self.session.logs is not None:
@@ -204,7 +214,7 @@ class Group:
         on_fault = functools.partial(self._report_fault, states, span[2])
         try:
             totals = states.run(active, progress.device_totals(names), span, on_fault)
-        except Exception:  # such as a simulator's; other processes would not join in a save
+        except Exception:  # such as a simulator's error; other processes would not join a save
             if jax.process_count() == 1 and states.is_between_chunks:
                 self._save(states)
             raise
@@ -240,13 +250,14 @@ class Group:
         evaluated: np.ndarray,
         steps_per_second: float,
     ) -> None:
-        """Writes a row for each `logged` run. With `eval_every`, the `evaluated` ones are scored.
+        """Writes a row of metrics for each `logged` run.
 
-        All processes take part in fetching a state, but only the first has the scores.
+        With `eval_every`, the `evaluated` runs are scored as well. All processes take part in
+        fetching a state, but only the first process has the scores.
         """
         progress, logs = self.progress, self.session.logs
         means = progress.take_means(names, logged)
-        # An agent's metric may not take the place of a column that locates the row.
+        # An agent's metric must not replace one of the columns that identify the row.
         means = {f"agent_{k}" if k in PLACE else k: x for k, x in means.items()}
         scores = np.where(logged, means["episode_return"], np.nan)
         if len(known := scores[np.isfinite(scores)]):
@@ -287,5 +298,5 @@ def _reached(iteration: int, interval: int | None) -> bool:
 
 
 def _plain(values: dict[str, Any]) -> dict[str, int | float]:
-    """Python numbers, with only the digits that float32 holds."""
+    """Converts the values to Python numbers, with only the digits that float32 holds."""
     return {name: type(x.item())(str(x)) for name, x in values.items()}

@@ -1,4 +1,4 @@
-"""`run` and `resume`: training with a run folder."""
+"""`run` and `resume`, which train with logs and checkpoints in a run folder."""
 
 import contextlib
 import dataclasses
@@ -55,16 +55,19 @@ def run(
     quiet: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Does what `jaxrl train` does, and returns the summary. See each run's "status" in it.
+    """Trains an agent as `jaxrl train` does, and returns the summary of the runs.
+
+    Check each run's "status" in the summary to see whether it finished.
 
     Args:
-        agent: A name, which brings the tuned preset; "my_module:Class" or the class itself; or an
-            agent, which keeps its own settings.
-        env: Whatever `make_env` takes. With `config`, this and `agent` may be None.
-        out: The run folder, which must not hold a run yet.
-        callback: Gets each row of metrics.csv as a dict, with "steps_per_second" added. It may
-            raise `Stop`. Any other exception also stops and saves the run, and is then passed on.
-        settings: The command line's flags by their Python names, such as `steps` or `gamma`, and
+        agent: An agent's name, "my_module:Class", an agent class, or an agent object. A name also
+            applies the tuned preset for the environment, whereas an object keeps its own settings.
+        env: Anything that `make_env` accepts. If `config` is given, `env` and `agent` may be None.
+        out: The folder to write the run to. It must not hold a run yet.
+        callback: A function that receives each row of metrics.csv as a dict, with
+            "steps_per_second" added. It may raise `Stop` to end the run early. Any other exception
+            also stops and saves the run, and is then raised again.
+        settings: The command line's flags under their Python names, such as `steps` or `gamma`, and
             the dicts `env_options` and `sweep`.
     """
     folder = Folder(out)
@@ -107,15 +110,18 @@ def resume(
     track: str | None = None,
     teacher: str | None = None,
 ) -> dict[str, Any]:
-    """Goes on from the latest checkpoint, and returns the summary.
+    """Continues a run from its latest checkpoint, and returns the summary.
 
     Args:
-        steps: A new total. Schedules continue as if it had been the total all along. Before
-            it rises from N, the run as it was is kept in the subfolder steps-N.
-        devices: Another number of devices.
-        env: Needed again if the environment is your own code; `agent` likewise.
-        track: "wandb" or "mlflow". Without it nothing is sent, whatever the folder says.
-        teacher: Needed again if DAgger's teacher is my_module:function.
+        steps: A new total number of steps. Schedules continue as if this had been the total from
+            the start. Before the total is raised from N, a copy of the run is kept in the subfolder
+            steps-N.
+        devices: The number of devices to continue on.
+        env: The environment, which must be given again if it is your own code. The same holds for
+            `agent`.
+        track: The tracker to send metrics to, "wandb" or "mlflow". Without this argument nothing is
+            sent, even if the folder's config names a tracker.
+        teacher: DAgger's teacher, which must be given again if it is my_module:function.
     """
     paths = Folder(folder)
     config, stored = paths.read_config(agent, env), paths.read_table()
@@ -148,7 +154,10 @@ def resume(
 
 
 def _on_the_same_env(config: Config, stored: Any, given: Any) -> Config:
-    """Only a factory may go by another name, as it does when its module has moved."""
+    """Checks that a run resumes on the same environment.
+
+    Only a user's factory may have a new name, as it does when its module has moved.
+    """
     if not isinstance(given, str):
         return dataclasses.replace(config, env=stored)
     if given != stored and not (names_code(given) and names_code(str(stored))):
@@ -157,7 +166,10 @@ def _on_the_same_env(config: Config, stored: Any, given: Any) -> Config:
 
 
 def _warn_not_tracked(config: Config, file: object) -> None:
-    """A file may be someone else's, so it cannot send a run to the user's account."""
+    """Warns that a tracker named in a config file is ignored.
+
+    The file may be someone else's, so it must not be able to send a run to the user's account.
+    """
     if (name := config.run.track) is not None and jax.process_index() == 0:
         warn(f"{file} names the tracker {name}, but nothing is sent without --track {name}.")
 
@@ -196,12 +208,12 @@ def _execute(
             title = f"{config.agent} {config.env}"
             title += f" group {number + 1}/{len(groups)}" if len(groups) > 1 else ""
             group = Group(session, number, placement, title)
-            # Only now is it certain that the checkpoint suits these settings.
+            # Only at this point is the checkpoint known to suit these settings.
             if writes and number == 0:
                 keep_if_extended(folder, config.run.steps, session.warn)
                 folder.write_plan(text, numbers, session.warn)
             goes_on = _train(session, group, summary)
-            del group  # its replays must go before the next group's are made
+            del group  # frees its replay buffers before the next group allocates its own
             if not goes_on or max_over_processes(session.raised is not None)[0]:
                 break
         if writes and (goes_on or isinstance(session.raised, Stop)):
@@ -221,7 +233,7 @@ def _what_to_train(config: Config, groups: list[list[int]]) -> dict[str, Any]:
 
 
 def _train(session: Session, group: Group, summary: Summary) -> bool:
-    """Trains one group and records how it ended. Returns whether it is over."""
+    """Trains one group of runs and records how it ended. Returns whether the group is finished."""
     progress = group.progress
     if group.has_work:
         summary.enter(group.runs, progress, "interrupted")

@@ -1,4 +1,4 @@
-"""What the groups of one call share, and all who hear of its rows."""
+"""The state that all groups of runs share during one call of `run` or `resume`."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ Callback = Callable[[Row], object]
 
 @dataclasses.dataclass
 class Session:
-    """Only the first process has logs, and writes."""
+    """The settings and outputs of one call. Only the first process has logs and writes files."""
 
     config: Config
     folder: Folder
@@ -30,7 +30,7 @@ class Session:
     logs: Logs | None = None
     tracking: Tracking | None = None
     stop: threading.Event = dataclasses.field(default_factory=threading.Event)
-    raised: Exception | None = None  # by the callback
+    raised: Exception | None = None  # the exception that the callback raised, if any
 
     @functools.cached_property
     def config_text(self) -> str:
@@ -38,7 +38,7 @@ class Session:
 
     @functools.cached_property
     def warn(self) -> Callable[[str], None]:
-        """Says each thing once, however many groups it is true of."""
+        """A function that gives each warning once, however many groups it applies to."""
         return functools.cache(warn)
 
     @functools.cached_property
@@ -47,7 +47,10 @@ class Session:
         return Source(self.config.run.init_from, self.warn)
 
     def log(self, rows: list[Row], steps_per_second: float) -> None:
-        """An exception from the callback asks for a stop, and waits until the run is saved."""
+        """Sends rows to the logs, the tracker and the callback.
+
+        An exception from the callback requests a stop, and is held until the run is saved.
+        """
         assert self.logs is not None
         timed = self.logs.write(rows, steps_per_second)
         if self.tracking is not None:

@@ -1,4 +1,4 @@
-"""Stopping at a chunk's end on a signal or by request, in step with the other processes."""
+"""Stops training between compiled calls, on a signal or a request, in all processes together."""
 
 import contextlib
 import os
@@ -19,12 +19,15 @@ _PATIENCE = 3.0  # seconds for a run to end by itself after a second Ctrl-C
 
 
 class Stop(Exception):
-    """Raise it in a callback to end a run early. It is saved and evaluated, and can be resumed."""
+    """Raise this in a callback to end a run early.
+
+    The run is saved and evaluated, and can be resumed later.
+    """
 
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """Gives an event that either signal sets. A second Ctrl-C interrupts at once."""
+    """Yields an event that SIGINT or SIGTERM sets. A second Ctrl-C interrupts at once."""
     requested, signalled = threading.Event(), threading.Event()
 
     def handle(number: int, frame: Any) -> None:
@@ -37,14 +40,14 @@ def stop_requests() -> Iterator[threading.Event]:
         with _handled(handle), _watched():
             yield requested
     except (ChildProcessError, ConnectionError, EOFError) as error:
-        if signalled.is_set():  # so it has also ended a simulator's process
+        if signalled.is_set():  # the signal has also ended a simulator's process
             raise KeyboardInterrupt from error
         raise
 
 
 @contextlib.contextmanager
 def abandonable() -> Iterator[None]:
-    """Either signal ends the block at once, unless other processes would be left waiting."""
+    """Lets SIGINT or SIGTERM end the block at once, unless other processes would have to wait."""
     if jax.process_count() > 1:
         yield
         return
@@ -66,7 +69,10 @@ def _handled(handle: Callable[[int, Any], Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _watched() -> Iterator[None]:
-    """Python runs no handler while a program waits for a simulator, so a thread listens."""
+    """Listens for signals on a thread.
+
+    Python runs no signal handler while a compiled program waits for a simulator.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -83,21 +89,21 @@ def _watched() -> Iterator[None]:
 
 
 def _watch(signals: socket.socket, over: threading.Event) -> None:
-    """On a second Ctrl-C it kills the workers that are awaited, and failing that this process."""
+    """On a second Ctrl-C, kills the busy workers, and exits this process if that does not help."""
     heard = 0
     with signals:
         while number := signals.recv(1):
             heard += number[0] in (signal.SIGINT, signal.SIGTERM)
             if heard > 1 and number[0] == signal.SIGINT:
                 kill_busy_workers()
-                is_interactive = hasattr(sys, "ps1")  # a session has more to lose than the run
+                is_interactive = hasattr(sys, "ps1")  # exiting would lose more than the run
                 if not is_interactive and not over.wait(_PATIENCE):
                     os.write(2, b"Interrupted. The last checkpoint is intact.\n")
                     os._exit(128 + signal.SIGINT)
 
 
 def max_over_processes(*values: int) -> list[int]:
-    """Each value's maximum over the processes, so that they all decide alike."""
+    """Returns each value's maximum over the processes, so that they all make the same decision."""
     if jax.process_count() == 1:
         return list(values)
     return multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()
