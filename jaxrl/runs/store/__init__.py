@@ -1,1 +1,1 @@
-"""What is on the disk. Only this package knows the names of files and of stored arrays."""
+"""Reads and writes run folders. Only this package knows the names of files and stored arrays."""

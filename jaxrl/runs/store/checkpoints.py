@@ -1,7 +1,10 @@
-"""One group's checkpoints: a folder for each, with a record and a NumPy archive for each part.
+"""The checkpoints of one group of runs.
 
-orbax's CheckpointManager (0.12.13) is less safe. It restores an array with a flipped bit without an
-error, and in a folder named a[0], or with a backslash, it saves what it then cannot load.
+Each checkpoint is a folder with a JSON record and one NumPy archive for each part of the state.
+
+orbax's CheckpointManager (0.12.13) is not used because it is less safe. It restores an array with a
+flipped bit without an error. In a folder named a[0], or with a backslash in its name, it saves
+checkpoints that it then cannot load.
 """
 
 import contextlib
@@ -25,7 +28,7 @@ RECORD, CHECKSUM, CONFIG = "record.json", "checksum", "config.toml"
 
 
 class Saved(NamedTuple):
-    """What could be read of a checkpoint."""
+    """The contents of a checkpoint, as far as they could be read."""
 
     path: Path
     record: dict[str, Any]
@@ -34,7 +37,7 @@ class Saved(NamedTuple):
     damaged: list[Path]
 
     def parts(self, which: str, roles: Roles, order: Sequence[tuple[str, ...]] = ()) -> Parts:
-        """The "latest" or the "best" state. Only format 1 needs the other arguments."""
+        """Returns the "latest" or the "best" state. Only format 1 needs the other arguments."""
         if self.record["format"] == 1:
             return format_1.migrated_parts(self.arrays["all"], which, roles, order)
         start = f"{which}/"
@@ -45,7 +48,7 @@ class Saved(NamedTuple):
 
 
 class _Damaged(Exception):
-    """Holds the file without which a checkpoint is of no use."""
+    """Raised with the essential files of a checkpoint that are damaged or missing."""
 
 
 class Checkpoints:
@@ -56,12 +59,12 @@ class Checkpoints:
         self.path = older if older.exists() else root.absolute() / f"group-{group}"
 
     def updates(self) -> list[int]:
-        """Those that were saved, newest first."""
+        """Returns the numbers of the updates that were saved, newest first."""
         names = [entry.name for entry in self.path.glob("*")]
         return sorted((int(n) for n in names if n.isdecimal() and n == str(int(n))), reverse=True)
 
     def save(self, record: dict[str, Any], states: Mapping[str, Parts], config: str) -> None:
-        """Saves under another name, renames in one step, and then prunes."""
+        """Saves under a temporary name, renames atomically, and then removes old checkpoints."""
         path = self.path / str(record["update"])
         partial = path.with_suffix(".partial")
         try:
@@ -84,17 +87,18 @@ class Checkpoints:
     def prune(self) -> None:
         """Removes the older checkpoints, and unfinished saves."""
         for update in self.updates()[KEPT:]:
-            # A reader then finds a checkpoint whole or gone, and never takes it for damaged.
+            # After the rename, a reader finds a checkpoint either complete or absent, and never
+            # mistakes it for a damaged one.
             with contextlib.suppress(OSError):
                 (self.path / str(update)).rename(self.path / f"{update}.partial")
         for entry in self.path.glob("*.partial"):
             shutil.rmtree(entry, ignore_errors=True)
 
     def restore(self, warn: Callable[[str], None], to_train: bool = True) -> Saved | None:
-        """The newest checkpoint with a whole policy, or None if there never was one.
+        """Returns the newest checkpoint with an intact policy, or None if none was ever saved.
 
         Args:
-            to_train: Prefer an older one that is whole in all of its parts.
+            to_train: Whether to prefer an older checkpoint whose parts are all intact.
         """
         updates, usable, damaged = self.updates(), [], {}
         for update in updates:
@@ -104,7 +108,7 @@ class Checkpoints:
                 files = saved.damaged
             except _Damaged as error:
                 saved, files = None, list(error.args)
-            if files and not path.exists():  # a run that is training has pruned it
+            if files and not path.exists():  # a run that is still training has removed it
                 return self.restore(warn, to_train)
             damaged[path] = files
             if saved is not None and not (files and to_train):
@@ -134,7 +138,7 @@ def _listed(damaged: Mapping[Path, list[Path]]) -> str:
 
 
 def _write(path: Path, content: str | Mapping[str, np.ndarray]) -> str:
-    """Puts text or arrays on the disk, and returns their checksum."""
+    """Writes text or arrays to the disk, and returns their checksum."""
     with open(path, "w+b") as file:
         if isinstance(content, str):
             file.write(content.encode())
@@ -148,7 +152,7 @@ def _write(path: Path, content: str | Mapping[str, np.ndarray]) -> str:
 
 
 def _checksum(file: IO[bytes]) -> str:
-    """The CRC-32."""
+    """Returns the CRC-32 of a file."""
     total = file.seek(0)
     while block := file.read(2**22):
         total = zlib.crc32(block, total)
@@ -157,12 +161,16 @@ def _checksum(file: IO[bytes]) -> str:
 
 
 def _read(path: Path) -> Saved:
-    """A failure to read a file that is there proves no damage, and so is raised."""
+    """Reads a checkpoint.
+
+    An error in reading a file that exists does not prove that it is damaged, so such an error is
+    raised.
+    """
     if format_1.holds(path):
         return _read_format_1(path)
     archives = {f"{part}.npz": part for part in PARTS}
     with contextlib.ExitStack() as stack:
-        files = {}  # all opened at once, since what is open outlives pruning
+        files = {}  # opened together, since an open file survives deletion
         for name in (CHECKSUM, RECORD, CONFIG, *archives):
             with contextlib.suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
                 files[name] = stack.enter_context(open(path / name, "rb"))

@@ -1,4 +1,4 @@
-"""Notices what has happened to a folder's settings and checkpoints since they were written."""
+"""Detects changes to a folder's settings and checkpoints since they were written."""
 
 import tomllib
 from collections.abc import Callable, Mapping
@@ -20,9 +20,9 @@ _FREE = ("format", "steps", "devices", "auto_devices", "track")  # `resume` chan
 def check_suits(
     saved: Saved, folder: Folder, config: Config, runs: list[int], warn: Callable[[str], None]
 ) -> None:
-    """Raises `BadInput` if the checkpoint is of other runs, or config.toml has lost a setting.
+    """Raises `BadInput` if the checkpoint holds other runs, or config.toml has lost a setting.
 
-    `warn` hears of each setting that was changed.
+    `warn` is called for each setting that was changed.
     """
     held = saved.record["runs"]
     if held not in (None, runs) or len(saved.record["faults"]) != len(runs):
@@ -62,7 +62,10 @@ def check_suits(
 
 
 def _is_reordered(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Whether a swept value has moved to other runs. One may be replaced in its place."""
+    """Returns whether a swept value has moved to other runs.
+
+    Replacing a value in place is allowed.
+    """
     old, new = (
         {name: x for name, x in flat.items() if name.startswith("sweep.") and len(x) > 1}
         for flat in (then, now)
@@ -73,7 +76,7 @@ def _is_reordered(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 
 
 def flat_settings(table: Mapping[str, Any], agent: type[Agent]) -> dict[str, Any]:
-    """What a table from `read_config` says of a run with this class of agent."""
+    """Flattens a table from `read_config` into the settings of a run with this agent class."""
     flat = format_2.former_settings(agent) if "format" in table else {}
     for name, value in table.items():
         if not isinstance(value, dict):
@@ -86,7 +89,7 @@ def flat_settings(table: Mapping[str, Any], agent: type[Agent]) -> dict[str, Any
 
 
 def check_not_deleted(folder: Folder, groups: list[list[int]]) -> None:
-    """Raises `BadInput` if a group has no checkpoint, though it must have had one."""
+    """Raises `BadInput` if a group of runs has no checkpoint, although it must have had one."""
     unsaved = [
         (checkpoints, runs)
         for number, runs in enumerate(groups)
@@ -99,8 +102,8 @@ def check_not_deleted(folder: Folder, groups: list[list[int]]) -> None:
     except BadInput:
         summary = None
     trained = {n for n, run in enumerate(summary["runs"] if summary else []) if run["env_steps"]}
-    # A run that was killed before its first checkpoint has rows too, but all else says that it has
-    # only begun. That one may start again.
+    # A run that was killed before its first checkpoint also has logged rows, but its other files
+    # show that it had only just begun. Such a run may start again.
     if summary is None or not folder.groups.exists():
         trained |= {int(row["run"]) for row in read_metrics(folder.metrics)[1]}
     for checkpoints, runs in unsaved:

@@ -1,4 +1,4 @@
-"""The run setting `init_from`: new runs that start from the weights of another folder's."""
+"""The run setting `init_from`, which starts new runs from the parameters in another run folder."""
 
 import re
 from collections.abc import Callable
@@ -18,7 +18,8 @@ from jaxrl.training.loop import without_lag
 from jaxrl.training.program import Program
 from jaxrl.types import TrainState
 
-# What describes the old task's rewards, environment or schedule, and would mislead on a new one.
+# These arrays describe the old task's rewards, environment or schedule, and would be misleading on
+# a new task.
 _OF_THE_TASK = re.compile(
     rf"({PERSISTENT}|normalize_rewards|curiosity/errors|agent/returns|agent(/agent)?/recent)/"
     "|.*/scales/(rewards|returns)/|agent/exploration$|agent/model/log_temperature$"
@@ -26,7 +27,7 @@ _OF_THE_TASK = re.compile(
 
 
 class Source:
-    """The policies in a folder. Reading them takes neither its agent nor its environment."""
+    """The policies in a run folder. Reading them needs neither its agent nor its environment."""
 
     def __init__(self, path: str, warn: Callable[[str], None]) -> None:
         self.folder, self.warn = Folder(path), warn
@@ -37,11 +38,11 @@ class Source:
         self._policies: dict[int, dict[str, np.ndarray]] = {}
 
     def run_for(self, seed: int) -> int:
-        """The first run with this seed, or else the first of all."""
+        """Returns the number of the first run with this seed, or 0 if there is none."""
         return next((number for number, run in enumerate(self.runs) if run[0] == seed), 0)
 
     def policy(self, run: int) -> dict[str, np.ndarray]:
-        """One run's latest weights and observation statistics, by their stored names."""
+        """Returns one run's latest parameters and observation statistics, by their stored names."""
         [group] = [number for number, members in enumerate(self.groups) if run in members]
         if group not in self._policies:
             saved = Checkpoints(self.folder.checkpoints, group).restore(self.warn, to_train=False)
@@ -49,8 +50,8 @@ class Source:
                 check_not_deleted(self.folder, self.groups)
             if saved is None or saved.record["stage"] + 1 < (saved.record["stages"] or 0):
                 raise BadInput(
-                    f"{self.folder.path} has no checkpoint of its agent yet. Wait for one, or go "
-                    "on with `jaxrl resume`."
+                    f"{self.folder.path} has no checkpoint of its agent yet. Wait for one, or "
+                    "continue the run with `jaxrl resume`."
                 )
             roles = format_1.roles_from(self.table | self.runs[run][1])
             self._policies[group] = saved.parts("latest", roles)[POLICY]
@@ -59,7 +60,7 @@ class Source:
 
 
 class Transfer:
-    """What one group's program takes from a source. Raises `BadInput` if that is too little."""
+    """The layers that one group takes from a source. Raises `BadInput` if too few of them fit."""
 
     def __init__(self, source: Source, program: Program, seeds: list[int], staged: bool) -> None:
         self.path, self.runs = source.folder.path, [source.run_for(seed) for seed in seeds]
@@ -93,7 +94,7 @@ class Transfer:
             )
 
     def applied(self, state: TrainState) -> TrainState:
-        """A fresh state of the program, with all that fits put in."""
+        """Returns a newly initialised state with all the layers that fit copied into it."""
         leaves = by_path(state)
         for path, name in self.names.items():
             if layer_of(name) in self.taken:
@@ -110,7 +111,7 @@ class Transfer:
 
 
 def _carries(name: str, array: np.ndarray) -> bool:
-    """Whole numbers are counts, which start again."""
+    """Returns whether an array is transferred. Integer arrays are counts, which start again."""
     return not _OF_THE_TASK.match(name) and jax.dtypes.issubdtype(array.dtype, np.floating)
 
 

@@ -1,4 +1,4 @@
-"""The run folder: where its files are, its lock, and writes that a crash cannot tear."""
+"""The run folder: the paths of its files, its lock, and atomic writes."""
 
 import contextlib
 import itertools
@@ -37,11 +37,11 @@ class Folder:
         self.tensorboard = self.path / "tensorboard"
         self.diverged = self.path / "diverged"
         self.replaced = self.path / "replaced"
-        # A study's folder has a copy of its file, beside which the user's own may lie.
+        # A study's folder holds a copy of the study file. The user's own file may be next to it.
         self.study = self.path / "study.lock.toml"
 
     def check_name(self) -> None:
-        """Raises `BadInput` for a name that could not be made, printed or plotted."""
+        """Raises `BadInput` if the folder's name could not be created, printed or plotted."""
         if re.search("[\0\ud800-\udfff]", name := str(self.path)):
             raise BadInput(f"The name {name!a} is not valid text. Choose another --out.")
 
@@ -50,12 +50,12 @@ class Folder:
         for file in (self.config, self.metrics, self.summary, self.checkpoints):
             if os.path.exists(file):
                 raise BadInput(
-                    f"{self.path} holds a run already ({file.name}). "
-                    "Choose another --out, or go on with `jaxrl resume`."
+                    f"{self.path} holds a run already ({file.name}). Choose another --out, or "
+                    "continue it with `jaxrl resume`."
                 )
 
     def read_table(self) -> dict[str, Any]:
-        """The table in config.toml."""
+        """Returns the table in config.toml."""
         if not self.path.is_dir():
             raise BadInput(f"There is no folder {self.path}. Give the --out of a run.")
         if not self.config.exists():
@@ -67,15 +67,18 @@ class Folder:
             raise BadInput(f"{error} {self._where_a_copy_is()}".strip()) from None
 
     def read_whole_table(self) -> dict[str, Any]:
-        """The same, unless it was cut short, which would silently bring back defaults."""
+        """Like `read_table`, but rejects a truncated file, which would restore the defaults."""
         if "sweep" not in (table := self.read_table()):
             lines = len(self.config.read_bytes().splitlines())
-            advice = self._where_a_copy_is() or "Restore it, or if it is whole, add that line."
+            advice = self._where_a_copy_is() or "Restore it, or if it is complete, add that line."
             raise BadInput(f"{self.config} ends at line {lines}, before its [sweep]. {advice}")
         return table
 
     def read_config(self, agent: AgentSource | None = None, env: Any = None) -> Config:
-        """The run's configuration. No preset applies, so tuning cannot change a stored run."""
+        """Returns the run's configuration.
+
+        No preset is applied, so a change to the presets cannot affect a stored run.
+        """
         table = self.read_whole_table()
         try:
             return resolve(agent, env, file=table, tuned=False)
@@ -86,14 +89,14 @@ class Folder:
             raise BadInput(f"{self.line_of(named[0])}: {error}") from None
 
     def line_of(self, key: str) -> str:
-        """Where config.toml sets this key, for a message."""
+        """Returns the file and line where config.toml sets this key, for use in a message."""
         pattern = re.compile(rf'\s*"?{re.escape(key.replace("-", "_"))}"?\s*=')
         lines = self.config.read_text("utf-8-sig").replace("-", "_").splitlines()
         found = [number for number, line in enumerate(lines, 1) if pattern.match(line)]
         return f"{self.config}, line {found[0]}" if found else str(self.config)
 
     def read_groups(self, runs: int, warn: Callable[[str], None]) -> list[list[int]] | None:
-        """Which runs train together, or None if that has to be worked out."""
+        """Returns which runs train together, or None if that has to be worked out again."""
         groups = self._stored_groups()
         if groups is not None and (listed := sum(map(len, groups))) != runs:
             raise BadInput(
@@ -106,17 +109,17 @@ class Folder:
         return groups
 
     def write_plan(self, config: str, groups: list[list[int]], warn: Callable[[str], None]) -> None:
-        """Brings the settings and the groups up to date."""
+        """Updates the stored settings and groups."""
         stored = self.config.read_text("utf-8-sig")
         if (table := tomllib.loads(stored)) != tomllib.loads(config):
-            if stored != tomli_w.dumps(table):  # someone's comments or layout
+            if stored != tomli_w.dumps(table):  # the user has added comments or changed the layout
                 warn(f"Rewriting {self.config}. The edited one is {self.set_aside(self.config)}.")
             write_whole(self.config, config)
         if self._stored_groups() != groups:
             write_json(self.groups, groups)
 
     def set_aside(self, path: Path, move: bool = False) -> Path:
-        """Keeps a copy of what is about to be replaced, and returns where."""
+        """Keeps a copy of a file or folder that is about to be replaced, and returns its path."""
         stem = f"{path.parent.name}-{path.name}" if path.is_dir() else path.stem
         names = (self.replaced / f"{stem}.{n}{path.suffix}" for n in itertools.count(1))
         kept = next(name for name in names if not name.exists())
@@ -138,7 +141,7 @@ class Folder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Creates the folder and holds it. The system drops the lock if the process dies."""
+        """Creates the folder and locks it. The system releases the lock if the process dies."""
         lock = filelock.FileLock(self.path / ".lock")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -155,7 +158,7 @@ class Folder:
 
 @contextlib.contextmanager
 def naming_errors(path: Path) -> Iterator[None]:
-    """A failed write names no file by itself."""
+    """Adds `path` to an `OSError`, since a failed write does not name its file."""
     try:
         yield
     except OSError as error:
@@ -163,7 +166,7 @@ def naming_errors(path: Path) -> Iterator[None]:
 
 
 def write_whole(path: Path, data: str | bytes) -> None:
-    """Replaces a file in one step, so that a reader finds the old one or the new one."""
+    """Replaces a file atomically, so that a reader finds either the old or the new contents."""
     if path.is_dir():
         raise BadInput(f"{path} is a folder. Give the name of a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -185,7 +188,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def _without_nan(value: Any) -> Any:
-    """JSON has no NaN, so it becomes null."""
+    """Replaces NaN and infinities with None, since JSON cannot hold them."""
     if isinstance(value, dict):
         return {key: _without_nan(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Reads the checkpoints of jaxrl 0.1: the state's tree as it lay in memory, written by orbax."""
+"""Reads the checkpoints of jaxrl 0.1, in which orbax wrote the state's tree as it was in memory."""
 
 import logging
 import pathlib
@@ -23,7 +23,10 @@ def holds(path: pathlib.Path) -> bool:
 
 
 def checksum(path: pathlib.Path) -> str:
-    """It leaves out the arrays with a "/" in their name, which orbax puts a folder deeper."""
+    """Returns the checksum of a checkpoint.
+
+    It leaves out arrays with a "/" in their name, which orbax stores one folder deeper.
+    """
     total = 0
     for pattern in ("record.json", "arrays/_METADATA", "arrays/*/.zarray", "arrays/*/[0-9]*"):
         for file in sorted(path.glob(pattern)):
@@ -32,15 +35,18 @@ def checksum(path: pathlib.Path) -> str:
 
 
 def read_arrays(path: pathlib.Path) -> dict[str, np.ndarray]:
-    """By dotted path, such as "latest.agent.shared.inner.model.params.policy.head.log_std"."""
+    """Returns the arrays by their dotted paths.
+
+    An example is "latest.agent.shared.inner.model.params.policy.head.log_std".
+    """
     import orbax.checkpoint as ocp  # slow to import
 
     if "\\" in path.as_posix():
-        raise BadInput(f"orbax cannot read {path}, for its backslash. Rename that folder.")
+        raise BadInput(f"orbax cannot read {path}, because of its backslash. Rename that folder.")
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
-    # Of a damaged array's reads, asyncio logs each that fails after the first, with a traceback.
+    # When an array is damaged, asyncio logs a traceback for every failed read after the first.
     logging.getLogger("asyncio").addFilter(_is_not_orbaxs)
     return ocp.Checkpointer(handler, multiprocessing_options=alone).restore(path / "arrays")
 
@@ -50,7 +56,7 @@ def _is_not_orbaxs(record: logging.LogRecord) -> bool:
 
 
 def migrated_record(old: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 does not say which runs a checkpoint holds, nor how many stages they have."""
+    """Converts a record of format 1, which lists neither its runs nor their number of stages."""
     totals = old["totals"].items()
     return {
         "format": 1,
@@ -70,11 +76,12 @@ def migrated_record(old: Mapping[str, Any]) -> dict[str, Any]:
 def migrated_parts(
     arrays: Mapping[str, np.ndarray], which: str, roles: Roles, order: Sequence[Path] = ()
 ) -> Parts:
-    """The "latest" or the "best" state under today's names.
+    """Returns the "latest" or the "best" state under the current names.
 
     Args:
-        order: The paths of the state in memory. The stored moments are flat vectors in the order
-            of the weights, which is that of their names unless they lie in a class of the user's.
+        order: The paths of the state in memory. The optimiser's stored moments are flat vectors in
+            the order of the parameters. That is the order of their names, unless they are held in a
+            user's own class.
     """
     paths = {tuple(name.split(".")): x for name, x in arrays.items()}
     own = {path[1:]: np.asarray(x) for path, x in paths.items() if path[0] == which}
@@ -89,7 +96,7 @@ def migrated_parts(
 
 
 def roles_from(settings: Mapping[str, Any]) -> Roles:
-    """As far as one run's settings tell them, without its agent."""
+    """Returns the roles that can be inferred from one run's settings, without its agent."""
     return Roles([name for name in _WRAPPERS if settings.get(name) is True], [], [])
 
 

@@ -1,4 +1,4 @@
-"""Trained agents and their environments out of a run folder."""
+"""Loads trained agents and their environments from a run folder."""
 
 import functools
 import os
@@ -34,12 +34,13 @@ def load(
     env: Any = None,
     agent: AgentSource | None = None,
 ) -> tuple[Agent, TrainState]:
-    """The agent and its whole state, ready for `evaluate` or `train`.
+    """Returns a run's agent and its whole training state, ready for `evaluate` or `train`.
 
     Args:
-        run: Which run of several, as numbered in metrics.csv.
-        best: The state with the best score, in place of the latest.
-        env: Needed again if the environment is your own code; `agent` likewise.
+        run: The number of the run, as in metrics.csv, if the folder holds several.
+        best: Whether to load the state with the best score instead of the latest one.
+        env: The environment, which must be given again if it is your own code. The same holds for
+            `agent`.
     """
     paths = Folder(folder)
     [(found, state)] = trained_runs(paths, paths.read_config(agent, env), run, best, warnings.warn)
@@ -48,12 +49,12 @@ def load(
 
 
 def load_env(folder: str | os.PathLike[str], *, run: int = 0, env: Any = None) -> Env:
-    """The environment that a run trained on, with its options, swept values and wrappers.
+    """Returns the environment that a run trained on, with its options, swept values and wrappers.
 
-    It needs neither a checkpoint nor the agent.
+    This needs neither a checkpoint nor the agent.
 
     Args:
-        env: Needed again if the environment is your own code.
+        env: The environment, which must be given again if it is your own code.
     """
     paths = Folder(folder)
     table = paths.read_whole_table()
@@ -71,7 +72,7 @@ def load_env(folder: str | os.PathLike[str], *, run: int = 0, env: Any = None) -
 def trained_runs(
     folder: Folder, config: Config, number: int | None, best: bool, warn: Callable[[str], None]
 ) -> Iterator[tuple[Run, TrainState]]:
-    """Each run with its saved state, or only the one with this number."""
+    """Yields each run with its saved state, or only the run with this number."""
     runs, warn = list_runs(config), functools.cache(warn)
     if number is not None:
         _check_number(folder, number, len(runs))
@@ -85,8 +86,8 @@ def trained_runs(
             check_not_deleted(folder, groups)
         if saved is None or saved.record["stage"] < len(stages) - 1:
             raise BadInput(
-                f"{folder.path} has no checkpoint of the agent of run {members[0]} yet. "
-                "Wait for one, or go on with `jaxrl resume`."
+                f"{folder.path} has no checkpoint of the agent of run {members[0]} yet. Wait for "
+                "one, or continue the run with `jaxrl resume`."
             )
         check_suits(saved, folder, config, members, warn)
         progress = Progress.from_saved(saved, [program for _, program in stages], warn)

@@ -1,4 +1,4 @@
-"""Where log rows go: metrics.csv and TensorBoard."""
+"""Writes the logged metrics to metrics.csv and TensorBoard."""
 
 import contextlib
 import csv
@@ -19,11 +19,14 @@ from jaxrl.runs.store.progress import Progress
 Row = dict[str, Any]
 
 MAX_TENSORBOARD_RUNS = 64
-_SUCCESS = "episode_success"  # a column only once the environment has told of it
+_SUCCESS = "episode_success"  # this column appears only once the environment has reported it
 
 
 class Logs:
-    """metrics.csv holds no timing, so that a repeated or resumed run writes the same bytes."""
+    """The logs of a run folder.
+
+    metrics.csv holds no timings, so that a repeated or resumed run writes exactly the same file.
+    """
 
     def __init__(self, folder: Folder, config: Config, warn: Callable[[str], None]) -> None:
         self.folder, self.settings, self.warn = folder, config.run, warn
@@ -31,7 +34,7 @@ class Logs:
         self.writers: dict[int, Any] = {}
 
     def rewind(self, runs: list[int], progress: Progress) -> None:
-        """Takes out what these runs logged after `progress`, because they will log it again."""
+        """Removes the rows that these runs logged after `progress`, which they will log again."""
         path, losses = self.folder.metrics, list[str]()
         rows = read_metrics(path, warn=losses.append)[1]
         own: dict[int, list[Row]] = {run: [] for run in runs}
@@ -55,7 +58,7 @@ class Logs:
             self._write_events(row for rows in own.values() for row in rows)
 
     def write(self, rows: list[Row], steps_per_second: float) -> list[Row]:
-        """Returns the rows with their timing."""
+        """Appends the rows to the logs, and returns them with "steps_per_second" added."""
         path = self.folder.metrics
         if _SUCCESS not in self.columns and all(math.isnan(x.get(_SUCCESS, 0)) for x in rows):
             rows = [{name: x for name, x in row.items() if name != _SUCCESS} for row in rows]
@@ -70,13 +73,13 @@ class Logs:
         return timed
 
     def sync(self) -> None:
-        """Puts the rows on the disk, as they must be before the checkpoint that follows them."""
+        """Flushes the rows to the disk. This must happen before the next checkpoint is saved."""
         with naming_errors(self.folder.metrics), open(self.folder.metrics, "ab") as file:
             os.fsync(file.fileno())
 
     def close(self) -> None:
         while self.writers:
-            # Each event was flushed, so only a failure that has been raised once can come again.
+            # Each event was flushed, so any error here has already been raised once.
             with contextlib.suppress(OSError):
                 self.writers.popitem()[1].close()
 
@@ -85,7 +88,7 @@ class Logs:
         each = rows, progress.latest.updates, progress.env_steps, progress.healthy
         for run, update, steps, healthy in zip(*each, strict=True):
             now = {"update": update, "stage": progress.stage, "env_steps": steps}
-            # With nothing left to log, a row was written just before the checkpoint.
+            # If no metrics are waiting to be logged, a row was written just before the checkpoint.
             ahead, end = ([now], 0) if progress.totals else ([], steps)
             ahead, end = (ahead, end) if healthy else ([], 0)
             found[run] = gaps(rows[run] + ahead, self.settings.log_every, end)

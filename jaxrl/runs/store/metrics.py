@@ -1,4 +1,4 @@
-"""Reads metrics.csv, which a crash, an editor or a spreadsheet may have been at."""
+"""Reads metrics.csv, which a crash, an editor or a spreadsheet may have altered."""
 
 import csv
 import io
@@ -12,7 +12,7 @@ from typing import Any
 from jaxrl.errors import BadInput
 
 LEADING = ["run", "env_steps", "episode_return", "episode_length"]
-PLACE = ("run", "env_steps", "update", "stage")  # these locate a row; the rest are metrics
+PLACE = ("run", "env_steps", "update", "stage")  # these identify a row; the rest are metrics
 
 Gap = tuple[int, int]  # rows are missing between these two counts of steps
 
@@ -20,11 +20,11 @@ Gap = tuple[int, int]  # rows are missing between these two counts of steps
 def read_metrics(
     path: Path, *, runs: float = math.inf, warn: Callable[[str], None] | None = None
 ) -> tuple[list[str], list[dict[str, str]]]:
-    """The columns and the rows, as text. Raises `BadInput` with the first line that is wrong.
+    """Returns the columns and the rows as text. Raises `BadInput` at the first invalid line.
 
     Args:
-        runs: How many runs there are, if that is known.
-        warn: Hears of a last line that was never finished, which is left out.
+        runs: The number of runs, if it is known.
+        warn: Called if the last line is incomplete, in which case that line is left out.
     """
     try:
         text = path.read_bytes().decode("utf-8-sig") if path.exists() else ""
@@ -44,7 +44,7 @@ def read_metrics(
     if not lines:
         return list(LEADING), []
     (line, header), *body = lines
-    columns = list(filter(None, header))  # a spreadsheet may add columns with nothing in them
+    columns = list(filter(None, header))  # a spreadsheet may add empty columns
     if len(set(columns)) < len(columns) or (body and not set(PLACE) <= set(columns)):
         raise BadInput(
             f"{path}, line {line}, must name each column once, {', '.join(PLACE)} among them, "
@@ -74,11 +74,11 @@ def read_metrics(
 def gaps(
     rows: Sequence[Mapping[str, Any]], log_every: int | None = None, end: int = 0
 ) -> list[Gap]:
-    """The ranges of steps in which one run's rows are missing.
+    """Returns the ranges of steps in which one run's rows are missing.
 
     Args:
-        log_every: The run's setting, which shows a gap even among very few rows.
-        end: The steps at which the run is known to have logged a row.
+        log_every: The run's setting, which reveals a gap even when there are very few rows.
+        end: A step count at which the run is known to have logged a row.
     """
     places = sorted((int(row["update"]), int(row["env_steps"]), int(row["stage"])) for row in rows)
     # Evaluations log rows of their own, at uneven intervals.
@@ -88,7 +88,7 @@ def gaps(
     for _, grouped in itertools.groupby(pairs, lambda pair: pair[1][2]):
         spans = [(b[0] - a[0], a[1], b[1]) for a, b in grouped]
         usual = statistics.median_high(updates for updates, _, _ in spans)
-        # An update has idle rows too, so its batch is at least this.
+        # An update also has reset steps, so this is a lower bound on its batch size.
         batch = statistics.median_low(
             (after - before) / updates for updates, before, after in spans
         )
@@ -102,7 +102,7 @@ def gaps(
 
 
 def describe_gaps(path: Path, found: Mapping[int, list[Gap]]) -> str:
-    """What is missing from each run, or "" if nothing is."""
+    """Describes the rows that are missing from each run, or returns "" if none are."""
     told = [
         f"run {run} between steps " + ", ".join(f"{a:,} and {b:,}" for a, b in ranges[:3])
         for run, ranges in found.items()
@@ -113,7 +113,7 @@ def describe_gaps(path: Path, found: Mapping[int, list[Gap]]) -> str:
 
 
 def _is_unfinished(lines: list[tuple[int, list[str]]]) -> bool:
-    """Whether a last line with no line end lacks more than that."""
+    """Returns whether a last line without a newline is also missing some of its content."""
     columns, cells = lines[0][1], lines[-1][1]
     is_cut = len(cells) < len(columns) or (bool(columns[-1]) and not _is_number(cells[-1]))
     return is_cut or len(lines) == 1

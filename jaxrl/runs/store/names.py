@@ -1,4 +1,4 @@
-"""Stored names for layers and for the state of optimisers, which outlive a change of the code."""
+"""Names for stored layers and optimiser states that stay the same when the code changes."""
 
 import collections
 import itertools
@@ -13,12 +13,12 @@ _AUTOMATIC = re.compile(r"(_?[A-Z]\w*)_(\d+)")  # flax's name for a submodule: i
 _NUMBERED = re.compile(r"(dense|conv|norm|embedding|layer|block)\d+")
 _UNTRAINED = (("module_state",), ("scales",))  # entries of `params` that no optimiser sees
 _NESTING = ("inner_state", "inner_states")  # how optax's wrappers hold what they wrap
-# A transformation is known by the fields of its state.
+# An optax transformation is recognised by the fields of its state.
 _STATES = {"count_mu_nu": "adam", "nu": "rms", "trace": "momentum", "count": "schedule"}
 
 
 def weight_names(shapes: Mapping[Path, Shape]) -> dict[Path, str]:
-    """Names an unnamed layer by what it holds, and not by its class: Linear_1 becomes dense1."""
+    """Names each unnamed layer by its arrays instead of its class, so Linear_1 becomes dense1."""
     contents: dict[Path, dict[Path, Shape]] = collections.defaultdict(dict)
     for path, shape in shapes.items():
         for end in range(1, len(path)):
@@ -30,7 +30,7 @@ def weight_names(shapes: Mapping[Path, Shape]) -> dict[Path, str]:
         classes[layer[:-1], kind].add(layer[-1].rpartition("_")[0])
 
     def word(layer: Path) -> str:
-        # flax numbers each class apart, so the numbers of two alike classes would collide.
+        # flax numbers each class separately, so the numbers of two similar classes would collide.
         if layer in kinds and len(classes[layer[:-1], kinds[layer]]) == 1:
             return kinds[layer] + layer[-1].rpartition("_")[2]
         return layer[-1]
@@ -55,10 +55,11 @@ def _kind(arrays: Mapping[Path, Shape]) -> str:
 def mirrored(
     path: Path, shape: Shape, weights: Mapping[Path, Shape]
 ) -> tuple[Path, dict[Path, Shape]] | None:
-    """Which of these weights an array of an optimiser's state stands for, if any.
+    """Finds the parameters that an array of an optimiser's state corresponds to, if any.
 
-    It may lie where one weight does in a tree like theirs, or join several in one vector.
-    Returns what precedes that tree in its path, and each weight with the shape of its share.
+    The array may correspond to one parameter, in a tree with the same structure as the parameters,
+    or join several parameters in one vector. The result is the part of its path before that tree,
+    and each parameter with the shape of its share.
     """
     size = math.prod(shape)
     for cut in range(len(path) + 1):
@@ -77,7 +78,8 @@ def mirrored(
 def state_names(slots: Iterable[Path]) -> dict[Path, str]:
     """Names the transformations of one optimiser, such as "policy/adam", whatever their order.
 
-    A slot is the path of one field of one of them. The result is keyed by the path before it.
+    A slot is the path of one field of a transformation's state. The result is keyed by that path
+    without the field.
     """
     fields: dict[Path, set[str]] = collections.defaultdict(set)
     for slot in slots:
@@ -97,7 +99,7 @@ def layer_of(name: str) -> str:
 
 
 def layers(shapes: Mapping[str, Shape]) -> dict[str, dict[str, Shape]]:
-    """Stored names, grouped by all but their last word."""
+    """Groups stored names by layer, which is everything before their last component."""
     found: dict[str, dict[str, Shape]] = collections.defaultdict(dict)
     for name, shape in shapes.items():
         layer, _, word = name.rpartition("/")
@@ -106,16 +108,16 @@ def layers(shapes: Mapping[str, Shape]) -> dict[str, dict[str, Shape]]:
 
 
 def former_names(wanted: Mapping[str, Shape], stored: Mapping[str, Shape]) -> dict[str, str]:
-    """The stored name of each array whose layer was since renamed or moved.
+    """Returns the stored name of each array whose layer has since been renamed or moved.
 
-    A layer is recognised by the arrays it holds, and among equals by the more similar path. If
-    that leaves any doubt about any layer, the result is empty.
+    A layer is recognised by the arrays that it holds. If several layers match, the one with the
+    most similar path is taken. If any layer remains ambiguous, the result is empty.
     """
     new, old = layers(wanted), layers(stored)
     if new.keys() <= old.keys():
         return {}
     changed = new.keys() ^ old.keys()
-    # Naming one layer renumbers those beside it.
+    # Giving one layer a name changes the automatic numbers of its siblings.
     parents = {layer_of(layer) for layer in changed}
     changed |= {
         layer
@@ -136,7 +138,7 @@ def former_names(wanted: Mapping[str, Shape], stored: Mapping[str, Shape]) -> di
 
 
 def _likeness(one: str, other: str) -> tuple[int, int]:
-    """How many words two names share at their start, and at their end."""
+    """Returns how many components two names share at their start, and how many at their end."""
 
     def shared(step: int) -> int:
         pairs = zip(one.split("/")[::step], other.split("/")[::step], strict=False)

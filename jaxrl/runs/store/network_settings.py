@@ -1,4 +1,4 @@
-"""The settings that decide what a network computes, which go wherever its weights go."""
+"""The settings that determine what a network computes, and so are loaded with its parameters."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from jaxrl.runs.store.results import planned_runs
 from jaxrl.settings import settings_of
 from jaxrl.training.abstract import abstract_env
 
-# With another value of one of these, the same weights would fit but compute something else.
+# If one of these changed, the parameters would still fit but would compute something else.
 _OF_THE_MODEL = ("model_history", "model_pools_events", "model_counts_sprites")
 _OF_THE_NETWORK = (
     *("normalize_observations", "normalize_observations_clip", "curiosity_activation"),
@@ -27,12 +27,16 @@ _OF_THE_NETWORK = (
     *("depth", "full_rollout", "copy_model", "encode_backward", "event_scale", *_OF_THE_MODEL),
     *("gate_vision", "reader"),
 )
-# These decide only the policy's deviation and the critic's units, so a new task may want others.
+# These affect only the policy's standard deviation and the critic's units, so a new task may use
+# other values.
 _UNLESS_GIVEN = ("initial_std", "scale_rewards", "normalize_rewards", "standardize_targets")
 
 
 def with_network_settings(config: Config) -> Config:
-    """Takes them from the folder of `init_from` or `reuse`. Refuses one that the user set apart."""
+    """Takes the network settings from the folder given as `init_from` or `reuse`.
+
+    Raises `BadInput` if the user has set one of them to a different value.
+    """
     if (path := config.run.init_from or config.run.reuse) is None:
         return config
     folder, kind = Folder(path), type(config.prototype)
@@ -51,7 +55,7 @@ def with_network_settings(config: Config) -> Config:
                 continue
             if name in config.given:
                 raise BadInput(
-                    f"{name} is {now}, but the weights in {path} were trained with {then}, and "
+                    f"{name} is {now}, but the parameters in {path} were trained with {then}, and "
                     f"would compute something else. Set it to {then}."
                 )
             config = config.with_values({name: then})
@@ -59,7 +63,7 @@ def with_network_settings(config: Config) -> Config:
 
 
 def _changes_function(config: Config, name: str, *values: Any) -> bool:
-    """Whether a setting of the user's own agent changes its greedy action, but no shape."""
+    """Returns whether a setting of a user's agent changes its greedy action but not its shapes."""
     env, key = abstract_env(config.make_env({})), jax.random.key(0)
     row = jax.eval_shape(env.reset, key, 0.0)[1]
 

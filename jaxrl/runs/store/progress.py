@@ -1,4 +1,4 @@
-"""How far a group of runs has come: all that its checkpoint holds."""
+"""The training progress of a group of runs, which is everything that its checkpoint holds."""
 
 import dataclasses
 import functools
@@ -21,13 +21,13 @@ from jaxrl.types import PyTree, TrainState
 
 @dataclasses.dataclass
 class Progress:
-    """Arrays and lists have one entry for each run of the group."""
+    """The states and counters of a group. Arrays and lists have one entry for each run."""
 
     latest: TrainState  # a diverged run keeps its last good state
-    best: TrainState  # from training on, `without_replays`
+    best: TrainState  # held without replay buffers once training starts
     best_scores: list[float | None]
     faults: list[dict[str, Any] | None]  # {"quantity", "update"} of a diverged run
-    stage_start: list[int]  # the valid steps of the earlier stages
+    stage_start: list[int]  # the environment steps of the earlier stages
     stage: int = 0
     iteration: int = 0  # within the stage
     update: int = 0  # over all stages; a run that waited for the others has fewer of its own
@@ -45,7 +45,10 @@ class Progress:
     def from_saved(
         saved: Saved, programs: list[Program], warn: Callable[[str], None]
     ) -> "Progress":
-        """`programs` are those of the stages. `warn` hears of all that has to start again."""
+        """Restores the progress from a checkpoint, given the program of each stage.
+
+        `warn` is called for each part of the state that has to be initialised again.
+        """
         record, told = saved.record, list[str]()
         if record["stage"] >= len(programs) or record["stages"] not in (None, len(programs)):
             raise BadInput(
@@ -83,7 +86,10 @@ class Progress:
         runs: list[int] | None = None,
         config: str = "",
     ) -> None:
-        """`runs` are their numbers in the folder, and `config` is the text of its config.toml."""
+        """Saves a checkpoint.
+
+        `runs` are the runs' numbers in the folder, and `config` is the text of its config.toml.
+        """
         record = {
             "stage": self.stage,
             "stages": len(programs),
@@ -117,12 +123,15 @@ class Progress:
         return Totals(table[:, 0].T, table[:, 1].T, no_fault, no_fault)
 
     def keep_totals(self, names: list[str], totals: Totals, kept: np.ndarray) -> None:
-        """The totals of the runs that are not `kept` start again."""
+        """Stores the totals of the `kept` runs, and resets those of the others."""
         table = np.where(kept, np.stack([totals.sums.T, totals.weights.T], axis=1), 0)
         self.totals = dict(zip(names, table.tolist(), strict=True)) if table.any() else {}
 
     def take_means(self, names: list[str], chosen: np.ndarray) -> dict[str, np.ndarray]:
-        """Each metric since a run was last `chosen`: a mean, but for the count of episodes."""
+        """Returns each metric's mean since it was last taken, and resets it for the `chosen` runs.
+
+        The metric "episodes" is a count instead of a mean.
+        """
         totals = self.device_totals(names)
         self.keep_totals(names, totals, ~chosen)
         with np.errstate(invalid="ignore"):
@@ -130,7 +139,7 @@ class Progress:
         return means | {"episodes": totals.sums[:, names.index("episodes")].astype(np.int64)}
 
     def enter_scores(self, scores: np.ndarray) -> np.ndarray:
-        """Records the scores that are their run's best so far, and tells which those are."""
+        """Records each score that is its run's best so far, and returns a mask of those runs."""
         records = np.array([-np.inf if score is None else score for score in self.best_scores])
         better = self.healthy & (scores >= records)
         for run in np.flatnonzero(better):

@@ -1,4 +1,4 @@
-"""From a checkpoint's parts to a state, for code that may have changed since it was written."""
+"""Rebuilds a state from a checkpoint, even if the code has changed since it was written."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -27,9 +27,9 @@ from jaxrl.training.loop import without_lag
 from jaxrl.types import CARRY, Counter, TrainState
 
 _ANEW = {
-    POLICY: "The environment's {} is made anew",
+    POLICY: "The environment's {} is initialised again",
     OPTIMIZER: "The optimiser {} starts again",
-    EXPERIENCE: "What {} kept of earlier steps, such as a replay, starts again",
+    EXPERIENCE: "What {} kept of earlier steps, such as a replay buffer, starts again",
     ENVIRONMENTS: "Episodes start again",
 }
 
@@ -41,10 +41,10 @@ def from_parts(
     fresh: Callable[[], TrainState],
     warn: Callable[[str], None],
 ) -> TrainState:
-    """The state of all runs, in the structure of one run's `template`.
+    """Returns the state of all runs, in the structure of one run's `template`.
 
-    The agent's weights must fit. Whatever else is missing or does not fit comes from `fresh`, and
-    `warn` hears of it.
+    The agent's parameters must fit. Anything else that is missing or does not fit is taken from
+    `fresh`, and reported to `warn`.
     """
     shapes, counts = by_path(template), parts[PROGRESS]
     layout = lay_out({path: x.shape for path, x in shapes.items()}, roles)
@@ -64,7 +64,7 @@ def from_parts(
 
     lost = {(piece.part, piece.unit): piece for piece in pieces if stored(piece) is None}
     for (part, unit), piece in lost.items():
-        if unit == ACTING:  # the latest weights can play one window as well
+        if unit == ACTING:  # the latest parameters can collect that one rollout instead
             continue
         cause = f"has no {piece.name}{piece.slot} of shape {piece.shape}"
         warn(f"{_ANEW[part].format(unit)}: the checkpoint {cause if part in parts else 'lost it'}.")
@@ -97,7 +97,7 @@ def _with_replays_resized(
     layout: Mapping[Path, list[Piece]],
     warn: Callable[[str], None],
 ) -> dict[str, np.ndarray]:
-    """The stored experience, in which each replay has the capacity that the template's has."""
+    """Returns the stored experience, with each replay buffer resized to the template's capacity."""
     arrays = dict(arrays)
     for root, replay in by_path(template, is_replay).items():
         paths = [root + path for path in by_path(replay)] if is_replay(replay) else []
@@ -110,14 +110,14 @@ def _with_replays_resized(
             stored, is_whole = resized(stored, replay.capacity)
             arrays |= dict(zip(names, jax.tree.leaves(stored), strict=True))
             if not is_whole:
-                warn("The replay is smaller now, and keeps only its newest rows.")
+                warn("The replay buffer is smaller now, and keeps only its newest time steps.")
     return arrays
 
 
 def _with_agent_returns(
     arrays: dict[str, np.ndarray], pieces: list[Piece]
 ) -> dict[str, np.ndarray]:
-    """Format 2 did not sum each agent's return, so an episode under way has NaN for those."""
+    """Adds each agent's return, which format 2 lacked. It is NaN for episodes in progress."""
     unknown = np.where(arrays["episode/length"] > 0, np.nan, 0)
     return {
         piece.name: np.zeros((len(unknown), *piece.shape)) if "stats" in piece.name else unknown
@@ -129,7 +129,7 @@ def _with_agent_returns(
 def _check_policy(
     pieces: list[Piece], arrays: Mapping[str, np.ndarray], warn: Callable[[str], None]
 ) -> dict[str, str]:
-    """Raises `BadInput` unless all of the agent's arrays are there. Returns their former names."""
+    """Raises `BadInput` unless all of the agent's arrays are stored. Returns their former names."""
     wanted = {p.name: p.shape for p in pieces if p.part == POLICY and is_agents(p.name)}
     stored = {name: x.shape[1:] for name, x in arrays.items() if is_agents(name)}
     former = former_names(wanted, stored)
@@ -153,5 +153,5 @@ def _check_policy(
 
 
 def is_agents(name: str) -> bool:
-    """Whether an array of the policy belongs to the agent or its wrappers."""
+    """Returns whether an array of the policy belongs to the agent or its wrappers."""
     return not name.startswith(f"{PERSISTENT}/")

@@ -1,4 +1,4 @@
-"""What a run folder says of its runs. It needs no checkpoint, and none of the user's code."""
+"""Reads the results in a run folder. This needs no checkpoint and none of the user's code."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ from jaxrl.settings import parse_values, settings_of
 
 
 class Result(NamedTuple):
-    """One run."""
+    """The results of one run."""
 
     number: int
     seed: int
@@ -28,10 +28,10 @@ class Result(NamedTuple):
     entry: dict[str, Any] | None  # in summary.json; None if that is missing or damaged
     rows: list[dict[str, str]]  # of metrics.csv, in order
     gaps: list[Gap]
-    changed: dict[str, Any]  # the settings that it had, where config.toml now says otherwise
+    changed: dict[str, Any]  # the settings it ran with, where config.toml now differs
 
     def setting(self, results: "Results", name: str) -> Any:
-        """One of `RunSettings`, as this run had it."""
+        """Returns the value that one of the `RunSettings` had in this run."""
         table = results.settings | self.changed
         setting = settings_of(RunSettings)[name]
         return setting.parse(table.get(_key(table, name), setting.default))
@@ -48,7 +48,10 @@ class Results:
 
 
 def read_results(path: str | os.PathLike[str], warn: Callable[[str], None]) -> Results:
-    """`warn` hears of a damaged summary and of missing rows. Other damage raises `BadInput`."""
+    """Reads a run folder.
+
+    A damaged summary and missing rows are reported to `warn`. Other damage raises `BadInput`.
+    """
     folder = Folder(path)
     table: dict[str, Any] = {"env_options": {}} | folder.read_whole_table()
     planned = planned_runs(folder, table)
@@ -76,7 +79,7 @@ def read_results(path: str | os.PathLike[str], warn: Callable[[str], None]) -> R
 
 
 def planned_runs(folder: Folder, table: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
-    """Each run's seed and swept values, by its own record or else by the table of config.toml."""
+    """Returns each run's seed and swept values, from summary.json or else from config.toml."""
     for name in ("agent", "env"):
         if not isinstance(table.get(name), str):
             raise BadInput(f'{folder.config} names no {name}. Put back its line {name} = "NAME".')
@@ -99,7 +102,7 @@ def planned_runs(folder: Folder, table: dict[str, Any]) -> list[tuple[int, dict[
 
 
 def _as_in_toml(overrides: dict[str, Any], sweep: dict[str, list[Any]]) -> dict[str, Any]:
-    """JSON has null both for "none" and for an infinity."""
+    """Restores the swept values that JSON stores as null, which are "none" and infinities."""
 
     def null(name: str) -> Any:
         return next((x for x in sweep.get(name, []) if x in (math.inf, -math.inf)), "none")
@@ -110,7 +113,7 @@ def _as_in_toml(overrides: dict[str, Any], sweep: dict[str, list[Any]]) -> dict[
 def _changes_since_checkpoints(
     folder: Folder, table: dict[str, Any], runs: int
 ) -> dict[int, dict[str, Any]]:
-    """By run, what its newest checkpoint's copy of config.toml has otherwise, if there is one."""
+    """Returns, by run, the settings in which its newest checkpoint differs from config.toml."""
     found: dict[int, dict[str, Any]] = {}
     with contextlib.suppress(BadInput):
         for group, members in enumerate(folder.read_groups(runs, lambda _: None) or []):
@@ -128,7 +131,7 @@ def _differing(own: dict[str, Any], table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _key(table: dict[str, Any], name: str) -> str:
-    """Where the agent has a setting of this name, the run's own has a prefix."""
+    """Returns a run setting's key, which has a prefix if the agent has a setting of that name."""
     return f"run_{name}" if f"run_{name}" in table else name
 
 

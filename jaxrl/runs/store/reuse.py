@@ -1,4 +1,4 @@
-"""The run setting `reuse`: another run's trained agent in place of this one's earlier stages."""
+"""The run setting `reuse`, which replaces an agent's earlier stages with another run's agent."""
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,12 @@ from jaxrl.types import Counter, TrainState
 
 
 def reused_state(config: Config, runs: list[Run]) -> TrainState:
-    """What the last stage of each of these runs takes over. Its steps count from 0."""
+    """Returns the state that these runs' last stage takes over, with its counts reset to 0."""
     path = config.run.reuse
     assert path is not None
     folder = Folder(path)
-    # A folder may not name code, so a user's own agent and environment stand in for those stored.
+    # A folder is not allowed to name code to run, so the user's own agent and environment replace
+    # the stored ones.
     both_own = is_own_agent(config.agent) and is_own_agent(folder.read_table().get("agent"))
     stored = folder.read_config(
         config.prototype if both_own else None,

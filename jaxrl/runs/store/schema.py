@@ -1,4 +1,4 @@
-"""Which part of a checkpoint holds each array of a state, and under which name."""
+"""Decides which part of a checkpoint holds each array of a state, and under which name."""
 
 import collections
 import math
@@ -14,12 +14,12 @@ from jaxrl.learning.wrapper import AgentWrapper
 from jaxrl.runs.store.names import Path, Shape, mirrored, state_names, weight_names
 from jaxrl.types import Agent, Counter, Persistent, PyTree, TrainState
 
-# Without the first two a checkpoint is of no use. Training can make the others anew.
+# A checkpoint is unusable without the first two parts. Training can recreate the others.
 PROGRESS, POLICY = ESSENTIAL = "progress", "policy"
 OPTIMIZER, EXPERIENCE, ENVIRONMENTS = "optimizer", "experience", "environments"
 PARTS = (*ESSENTIAL, OPTIMIZER, EXPERIENCE, ENVIRONMENTS)
-PERSISTENT = "persistent"  # the owner, in the policy, of what an environment has learned
-ACTING = "acting"  # the weights of one update ago
+PERSISTENT = "persistent"  # the prefix, in the policy part, of what an environment has learned
+ACTING = "acting"  # the parameters from one update earlier
 
 Parts = dict[str, dict[str, np.ndarray]]  # arrays by part and name; each is [runs, ...]
 
@@ -35,7 +35,7 @@ class Piece(NamedTuple):
 
 
 class Roles(NamedTuple):
-    """What the paths of a state do not tell."""
+    """What the arrays of a state are for, where their paths do not show it."""
 
     wrappers: list[str]  # the outermost first
     optimizers: list[Path]
@@ -60,7 +60,7 @@ class Roles(NamedTuple):
 
 
 def by_path(tree: PyTree, is_leaf: Any = None) -> dict[Path, Any]:
-    """The leaves in their order. A dot in a key divides it, as it does in format 1."""
+    """Returns the leaves in order, by path. A dot in a key splits the key, as in format 1."""
     return {
         tuple(jax.tree_util.keystr(path, simple=True, separator=".").split(".")): leaf
         for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)
@@ -68,7 +68,7 @@ def by_path(tree: PyTree, is_leaf: Any = None) -> dict[Path, Any]:
 
 
 def lay_out(shapes: Mapping[Path, Shape], roles: Roles) -> dict[Path, list[Piece]]:
-    """The pieces of each array of the agent and the actors, given its shape in one run."""
+    """Returns the stored pieces of each agent and actor array, given its shape in one run."""
     layout: dict[Path, list[Piece]] = {}
     policy: dict[Path, Path] = {}
     optimizers = collections.defaultdict(list)
@@ -99,7 +99,7 @@ def lay_out(shapes: Mapping[Path, Shape], roles: Roles) -> dict[Path, list[Piece
 
 
 def to_parts(arrays: Mapping[Path, np.ndarray], roles: Roles) -> Parts:
-    """Names the arrays [runs, ...] of a state."""
+    """Sorts a state's arrays, each of shape [runs, ...], into parts under their stored names."""
     parts: Parts = {part: {} for part in PARTS}
     for path, pieces in lay_out({p: x.shape[1:] for p, x in arrays.items()}, roles).items():
         array = arrays[path]
@@ -120,7 +120,7 @@ def _optimizer_pieces(
     shapes: Mapping[Path, Shape],
     names: Mapping[Path, str],
 ) -> dict[Path, list[Piece]]:
-    """Each moment is stored under its weight's name, whether memory holds a tree or a vector."""
+    """Names each optimiser moment after its parameter, whether it is held in a tree or a vector."""
     depth = len(root)
     beside: dict[Path, dict[Path, Shape]] = collections.defaultdict(dict)
     for path in sorted(names, key=lambda path: path[depth - 1 : depth] != ("params",)):
@@ -145,7 +145,7 @@ def _optimizer_pieces(
 
 
 def _owned(path: Path, roles: Roles) -> Path:
-    """A path in the agent's state, from the wrapper or the "agent" that it belongs to."""
+    """Rewrites a path in the agent's state to start at its owner, a wrapper or "agent"."""
     rest = path[2:]
     for wrapper in roles.wrappers:
         if rest[:1] == ("own",):

@@ -1,4 +1,4 @@
-"""summary.json: how each run ended, on what, and how fast."""
+"""summary.json, which records how each run ended, on which hardware, and at what speed."""
 
 import importlib.metadata
 import json
@@ -21,7 +21,7 @@ from jaxrl.training.stacking import select
 
 
 def system() -> dict[str, Any]:
-    """The versions and the hardware."""
+    """Returns the package versions and a description of the hardware."""
     packages = {name: importlib.metadata.version(name) for name in _PACKAGES}
     device = jax.local_devices()[0]
     return {
@@ -43,7 +43,10 @@ RECORDED = ("steps", "eval_max_length")
 
 
 def read_summary(path: Path, runs: int) -> dict[str, Any] | None:
-    """The summary of so many runs, or None if there is none. Raises `BadInput` if it is damaged."""
+    """Reads the summary of `runs` runs, or returns None if the file does not exist.
+
+    Raises `BadInput` if it is damaged.
+    """
     if not path.exists():
         return None
     try:
@@ -73,9 +76,11 @@ def _is_entry(entry: Any) -> bool:
 
 
 class Summary:
-    """Every run counts as interrupted until it ends, which stays true if the process is killed.
+    """The contents of summary.json while runs are training.
 
-    A resumed run starts from its earlier entry. Without a folder, nothing is read or written.
+    Every run is marked as interrupted until it ends, so the file is still correct if the process is
+    killed. A resumed run starts from its earlier entry. Without a folder, nothing is read or
+    written.
     """
 
     def __init__(
@@ -114,7 +119,7 @@ class Summary:
         status: str,
         scores: Mapping[str, Any] | None = None,
     ) -> None:
-        """A group's results. `status` and the final scores are for those that have not diverged."""
+        """Records a group's results. `status` and `scores` apply to runs that have not diverged."""
         for index, (run, steps) in enumerate(zip(runs, progress.env_steps, strict=True)):
             entry = self.table["runs"][run.number]
             if steps < entry["env_steps"]:

@@ -1,4 +1,4 @@
-"""What `jaxrl bench --tune` found, kept in the user's cache folder."""
+"""Stores the results of `jaxrl bench --tune` in the user's cache folder."""
 
 import hashlib
 import os
@@ -29,7 +29,7 @@ def store_winner(config: Config, winner: Mapping[str, Any]) -> Path:
 
 
 def with_winner(config: Config) -> Config:
-    """Applies what `jaxrl bench --tune` stored for this program, to the settings left open."""
+    """Applies the stored result of `jaxrl bench --tune` to settings that the user has not set."""
     # Each host of a cluster has its own cache, and all must compile the same program.
     is_open = config.run.tuning is None and current() != PLAIN and jax.process_count() == 1
     if not is_open or not (path := _winner_path(config)).exists():
@@ -47,7 +47,10 @@ def with_winner(config: Config) -> Config:
 
 
 def _winner_path(config: Config) -> Path:
-    """One file for each machine and compiled program, so float settings and steps do not count."""
+    """Returns the file for this machine and compiled program.
+
+    Float settings and the number of steps do not change the program, and so do not affect the name.
+    """
     shaping = {
         name: value
         for name, value in config.program_settings().items()
