@@ -1,1 +1,1 @@
-"""What a run gives to people and to other tools: progress, plots, video and exports."""
+"""The output of runs for people and other tools: progress, plots, comparisons and video."""

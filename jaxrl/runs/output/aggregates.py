@@ -1,7 +1,7 @@
-"""Figures over several tasks, with stratified bootstrap intervals (Agarwal et al. 2021).
+"""Statistics over several tasks, with stratified bootstrap intervals (Agarwal et al. 2021).
 
-Scores come as one vector for each task. Tasks count equally, whatever their numbers of runs.
-A resample is held as each run's share of its task, so the scores are sorted only once.
+Scores are given as one vector for each task. Tasks count equally, however many runs they have. A
+resample is represented by each run's share of its task, so the scores are sorted only once.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 RESAMPLES = 20_000
-BAND_RESAMPLES = 2_000  # for the bands of curves
-_BATCH = 2_000_000  # shares in memory at once
+BAND_RESAMPLES = 2_000  # for the confidence bands of curves
+_BATCH = 2_000_000  # the number of shares held in memory at once
 
 Shares = list[np.ndarray]  # [resamples, runs] for each vector of scores; rows sum to 1
 
 
 class Estimate(NamedTuple):
-    """A figure and its 95% interval, which is NaN if a task has only one run."""
+    """A statistic and its 95% confidence interval, which is NaN if a task has only one run."""
 
     value: float
     low: float
@@ -26,7 +26,7 @@ class Estimate(NamedTuple):
 
 
 def interquartile_mean(scores: Sequence[ArrayLike]) -> Estimate:
-    """The mean of all N runs, without the lowest and the highest N // 4."""
+    """Returns the mean of all N runs, without the lowest N // 4 and the highest N // 4."""
     tasks = [np.sort(np.asarray(each, float)) for each in scores]
     pooled = np.concatenate(tasks)
     order, cut = np.argsort(pooled), len(pooled) // 4 / len(pooled)
@@ -40,7 +40,10 @@ def interquartile_mean(scores: Sequence[ArrayLike]) -> Estimate:
 
 
 def improvement(scores: Sequence[ArrayLike], others: Sequence[ArrayLike]) -> Estimate:
-    """The chance that a run beats one of `others` on a random task. A tie counts half."""
+    """Returns the probability that a run beats one of `others` on a random task.
+
+    Ties count half.
+    """
     ours, theirs = ([np.sort(np.asarray(x, float)) for x in each] for each in (scores, others))
 
     def statistic(shares: Shares) -> np.ndarray:
@@ -57,7 +60,10 @@ def improvement(scores: Sequence[ArrayLike], others: Sequence[ArrayLike]) -> Est
 
 
 def profile(scores: Sequence[ArrayLike], thresholds: np.ndarray) -> np.ndarray:
-    """[3, thresholds]: the share of runs that score above each, and its 95% interval."""
+    """Returns the fraction of runs that score above each threshold, with its 95% interval.
+
+    The result has shape [3, thresholds].
+    """
     above = [np.asarray(each, float)[:, None] > thresholds for each in scores]
     rng = np.random.default_rng(0)
     draws = [rng.multinomial(len(x), np.full(len(x), 1 / len(x)), BAND_RESAMPLES) for x in above]
@@ -67,7 +73,11 @@ def profile(scores: Sequence[ArrayLike], thresholds: np.ndarray) -> np.ndarray:
 
 
 def interquartile_band(values: np.ndarray) -> np.ndarray:
-    """[runs, points] -> [3, points]: the interquartile mean between the ends of its interval."""
+    """Returns the interquartile mean over runs at each point, with its 95% interval.
+
+    `values` has shape [runs, points]. The result has shape [3, points], and holds the lower bound,
+    the mean and the upper bound.
+    """
     runs, cut = len(values), len(values) // 4
     rng, count = np.random.default_rng(0), min(BAND_RESAMPLES, 200 + _BATCH // runs // 100)
     draws = np.vstack([np.arange(runs), rng.integers(runs, size=(count, runs))])
@@ -77,7 +87,7 @@ def interquartile_band(values: np.ndarray) -> np.ndarray:
 
 
 def _bootstrap(statistic: Callable[[Shares], np.ndarray], vectors: list[np.ndarray]) -> Estimate:
-    """The percentile interval, with each vector resampled on its own. Equal input, equal output."""
+    """Returns the percentile interval, resampling each vector separately with a fixed seed."""
     even = [np.full(len(each), 1 / len(each)) for each in vectors]
     value = float(statistic([shares[None] for shares in even])[0])
     if min(map(len, vectors)) < 2:

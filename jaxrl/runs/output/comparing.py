@@ -1,4 +1,4 @@
-"""`compare`: which method is better over several tasks, and how sure that is."""
+"""`compare`, which ranks methods over several tasks, with confidence intervals."""
 
 import math
 from pathlib import Path
@@ -46,18 +46,21 @@ def compare(
     skip_unfinished: bool = False,
     quiet: bool = False,
 ) -> Comparison:
-    """Does what `jaxrl compare` does: prints the tables, draws `out`, and returns the figures.
+    """Compares methods over tasks, as `jaxrl compare` does.
+
+    It prints the tables, draws the figure to `out`, and returns the results.
 
     Args:
-        folders: Run folders or folders of them, or a dict from a method's name to such.
-        report: A folder to write the tables to, in Markdown and LaTeX, with learning curves and
-            performance profiles.
-        baseline: The method to improve on. By default the first that is one of our agents by its
-            plain name, or else the first.
-        reference: For each task, the scores that count as 0 and 1, or a TOML file of them.
-        metric: A figure of the final evaluation, of which more is better.
-        greedy: Take the greedy policy's evaluation.
-        skip_unfinished: Leave out unfinished runs, in place of refusing them.
+        folders: Run folders or folders that contain them, or a dict from a method's name to such
+            folders.
+        report: A folder to write Markdown and LaTeX tables, learning curves and performance
+            profiles to.
+        baseline: The method that the others are compared with. The default is the first method
+            whose name is exactly that of a built-in agent, or else the first method.
+        reference: The scores that are normalised to 0 and 1 on each task, as a dict or a TOML file.
+        metric: The metric of the final evaluation to compare. Higher values must be better.
+        greedy: Whether to use the evaluation of the greedy policy instead of the sampled one.
+        skip_unfinished: Whether to leave out unfinished runs instead of raising an error.
     """
     if out is not None:
         figures.picture_format(Path(out))
@@ -154,7 +157,7 @@ def _write_report(comparison: Comparison, cells: Cells, metric: str, folder: Pat
 def _shared_tasks(
     cells: Cells, methods: list[str], tasks: list[str], notes: list[str]
 ) -> list[str]:
-    """Those that every method has, since a mean over other tasks would be no comparison."""
+    """Returns the tasks that every method has. Means over different tasks are not comparable."""
     missing = {task: [m for m in methods if (m, task) not in cells] for task in tasks}
     lacks = "; ".join(f"{task} lacks {', '.join(x)}" for task, x in missing.items() if x)
     if all(missing.values()):
@@ -168,7 +171,7 @@ def _shared_tasks(
 
 
 def _doubts(cells: Cells, tasks: list[str]) -> list[str]:
-    """What makes the comparison unfair or the intervals unsure."""
+    """Returns notes on anything that makes the comparison unfair or the intervals unreliable."""
     notes, unequal = [], []
     for task in tasks:
         settings = {m: x[0].variant.settings for (m, t), x in cells.items() if t == task}

@@ -1,4 +1,4 @@
-"""The outcome of `compare`, as tables and as a figure."""
+"""The result of `compare`, which can be shown as tables and as a figure."""
 
 import dataclasses
 import json
@@ -21,12 +21,17 @@ _ROW_INCHES = 0.3
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """Dicts go by method, and then by task. An `Estimate` is (value, low, high)."""
+    """The result of `compare`.
+
+    The dicts are keyed by method, and then by task. An `Estimate` is (value, low, high), where low
+    and high bound the 95% confidence interval. IQM stands for interquartile mean.
+    """
 
     metric: str
-    tasks: list[str]  # those that every method has, which `iqm` and `improvement` are over
-    ranges: dict[str, tuple[float, float]]  # each task's 0 and 1; empty if scores are left raw
-    has_reference: bool  # whether the user gave those
+    tasks: list[str]  # the tasks that every method has, which `iqm` and `improvement` cover
+    # Each task's scores for 0 and 1; empty if not normalised.
+    ranges: dict[str, tuple[float, float]]
+    has_reference: bool  # whether the user gave `ranges`
     baseline: str
     iqm: dict[str, Estimate]
     improvement: dict[str, Estimate]  # the probability of beating the baseline
@@ -40,7 +45,7 @@ class Comparison:
         return "\n\n".join([*(table_text(*x[:2]) for x in self.tables().values()), remarks])
 
     def tables(self) -> dict[str, Table]:
-        """The scores on each of the "tasks", and those "overall"."""
+        """Returns two tables: "tasks" has the scores on each task, and "overall" those over all."""
         overall = [
             {"method": method, self._title(): _cell(self.iqm[method], 3 if self.ranges else None)}
             | {f"P(beats {self.baseline})": _cell(self.improvement.get(method), 2)}
@@ -59,7 +64,7 @@ class Comparison:
         write_json(Path(out), json.loads(json.dumps(vars(self))))  # tuples become lists
 
     def draw(self, *out: PathLike) -> None:
-        """The figures over all tasks, and under them each task's seeds."""
+        """Draws the statistics over all tasks, and below them the seeds' scores on each task."""
         methods, tasks = self._ranking(), self._all_tasks()
         labels = [literal(method) for method in methods]
         lines = max(label.count("\n") + 1 for label in labels)
@@ -95,7 +100,7 @@ class Comparison:
         figures.save_figure(figure, *map(Path, out))
 
     def draw_profiles(self, *out: PathLike) -> None:
-        """For each score, the share of a method's runs that are above it."""
+        """Draws performance profiles: for each score, the fraction of a method's runs above it."""
         scores = {
             method: [scaled(np.array(each[task]), self.ranges.get(task)) for task in self.tasks]
             for method, each in self.scores.items()
@@ -150,7 +155,7 @@ def _table(rows: list[dict[str, str]], caption: str) -> Table:
 
 
 def _cell(estimate: Estimate | None, decimals: int | None = None) -> str:
-    """By default with four digits of the largest number."""
+    """Formats an estimate, by default with four significant digits in its largest number."""
     if estimate is None:
         return ""
     if decimals is None:
@@ -162,7 +167,7 @@ def _cell(estimate: Estimate | None, decimals: int | None = None) -> str:
 def _intervals(
     axes: Any, methods: list[str], estimates: dict[str, Estimate], colours: Any, title: str
 ) -> None:
-    """A bar for each interval, with a stroke at the estimate."""
+    """Draws a bar for each interval, with a line at the estimate."""
     for method, (value, low, high) in estimates.items():
         row = methods.index(method)
         if not math.isnan(low):

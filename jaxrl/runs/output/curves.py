@@ -1,4 +1,4 @@
-"""One column of metrics.csv over the steps, for one run or as quartiles over several."""
+"""Learning curves from one column of metrics.csv, for one run or as quartiles over several."""
 
 import math
 
@@ -10,7 +10,7 @@ from jaxrl.runs.store.metrics import PLACE
 from jaxrl.runs.store.results import Result, Results
 
 Curve = np.ndarray  # [points, 2]: steps and values. A gap lies between two values of NaN.
-_SCORES = ("return", "success")  # the figures of which less is known to be worse
+_SCORES = ("return", "success")  # the metrics for which lower is known to be worse
 
 
 def find_column(results: Results, metric: str) -> str:
@@ -24,7 +24,7 @@ def find_column(results: Results, metric: str) -> str:
 
 
 def curve_of(run: Result, column: str) -> Curve:
-    """The run's finite values and its gaps. It is empty if there is no such value."""
+    """Returns the run's finite values and its gaps. The curve is empty if no value is finite."""
     logged = ((float(row["env_steps"]), float(row.get(column) or "nan")) for row in run.rows)
     points = [point for point in logged if math.isfinite(point[1])]
     edges = [(steps, math.nan) for start, end in run.gaps for steps in (start + 0.25, end - 0.25)]
@@ -32,10 +32,10 @@ def curve_of(run: Result, column: str) -> Curve:
 
 
 def seed_curves(runs: list[Result], column: str) -> list[Curve]:
-    """The curves that are not empty.
+    """Returns the runs' curves, without the empty ones.
 
-    In a score, a run that diverged goes on at the lowest value that any of them has, since the
-    median of the survivors would flatter them.
+    If the column is a score, the curve of a diverged run continues at the lowest value of any run.
+    A median over only the surviving runs would look too good.
     """
     curves = [curve_of(run, column) for run in runs]
     points = np.vstack(curves)
@@ -49,21 +49,23 @@ def seed_curves(runs: list[Result], column: str) -> list[Curve]:
 
 
 def gap_edges(curve: Curve) -> np.ndarray:
-    """[gaps, 2]"""
+    """Returns the steps at which each gap starts and ends, with shape [gaps, 2]."""
     return curve[np.isnan(curve[:, 1]), 0].reshape(-1, 2)
 
 
 def quartiles(curves: list[Curve], as_intervals: bool = False) -> np.ndarray:
-    """[4, points]: steps and three quartiles, for as long as half of the curves last.
+    """Returns the steps and the three quartiles over the curves, with shape [4, points].
 
-    With `as_intervals`, the three are the interquartile mean and the ends of its 95% interval.
+    With `as_intervals`, the interquartile mean and the bounds of its 95% interval replace the
+    quartiles.
 
-    Seeds that end early are often the best or the worst, so the last few would mislead. For the
-    same reason, a gap in one curve is a gap in all.
+    The result ends when fewer than half of the curves remain. Seeds that end early are often the
+    best or the worst, so the last few would be misleading. For the same reason, a gap in one curve
+    is a gap in the result.
     """
     longest = max(curves, key=lambda curve: (curve[-1, 0], len(curve)))
     unbroken = np.isfinite(np.diff(longest[:, 1]))
-    slack = np.diff(longest[:, 0])[unbroken].max(initial=0)  # seeds end a few idle steps apart
+    slack = np.diff(longest[:, 0])[unbroken].max(initial=0)  # seeds end a few steps apart
     steps = np.union1d(longest[:, 0], np.vstack([gap_edges(curve) for curve in curves]))
     lasting = np.array([steps <= curve[-1, 0] + slack for curve in curves])
     values = np.array([np.interp(steps, *curve.T) for curve in curves])

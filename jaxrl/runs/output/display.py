@@ -1,4 +1,4 @@
-"""What a run says of a long evaluation."""
+"""Progress messages and warnings for long evaluations."""
 
 import collections
 import contextlib
@@ -18,7 +18,7 @@ EVALUATION_SILENCE = 10.0
 def warn_if_cut(lengths: np.ndarray, limit: int) -> None:
     if cut := np.count_nonzero(lengths >= limit):
         warn(
-            f"{cut} of {lengths.size} episodes were cut after {limit:,} steps. Set another cut "
+            f"{cut} of {lengths.size} episodes were cut after {limit:,} steps. Set another limit "
             "with --eval-max-length, or give the environment a time limit, such as Gymnasium's "
             "option max_episode_steps."
         )
@@ -26,7 +26,7 @@ def warn_if_cut(lengths: np.ndarray, limit: int) -> None:
 
 @contextlib.contextmanager
 def evaluating(say: Callable[[str], None], limit: int) -> Iterator[None]:
-    """Gives signs of life while an evaluation lasts. A compiled one can tell only its time."""
+    """Reports regularly during an evaluation. A compiled one can report only the elapsed time."""
     ended, began = threading.Event(), time.monotonic()
     latest: collections.deque[tuple[Any, Any]] = collections.deque(maxlen=1)
 

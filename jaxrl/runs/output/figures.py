@@ -1,4 +1,4 @@
-"""What all our pictures share: their style, their panels, and text that stays as it was given."""
+"""The style, panels and text handling that all plots share."""
 
 import functools
 import io
@@ -22,7 +22,7 @@ def blank(width: float, height: float) -> Any:
 
 
 def grid(count: int) -> tuple[int, int]:
-    """The rows and columns for so many panels."""
+    """Returns the numbers of rows and columns for `count` panels."""
     columns = count if count <= 3 else math.ceil(math.sqrt(count))
     return math.ceil(count / columns), columns
 
@@ -39,7 +39,7 @@ def panels(figure: Any, count: int, **sharing: Any) -> list[Any]:
 
 
 def new_figure() -> tuple[Any, Any]:
-    """A figure with one panel, and that panel."""
+    """Returns a figure with one panel, and that panel."""
     figure = blank(7, 4.2)
     return figure, panels(figure, 1)[0]
 
@@ -52,13 +52,13 @@ def colours(count: int) -> list[Any]:
 
 
 def inches_of(labels: Sequence[str]) -> float:
-    """About how wide the widest of these labels is."""
+    """Returns the approximate width of the widest label, in inches."""
     return 0.085 * max((len(line) for label in labels for line in label.split("\n")), default=0)
 
 
 @functools.cache
 def literal(text: str, width: int = 40) -> str:
-    """A user's text, folded, so that matplotlib draws it as it is and reads no formula in it."""
+    """Wraps and escapes a user's text, so that matplotlib does not read it as a formula."""
     drawable = "".join(x if _font_with(x) else x.encode("unicode_escape").decode() for x in text)
     if drawable != text and text.isprintable():
         warn(
@@ -89,7 +89,7 @@ def save_figure(figure: Any, *out: Path) -> None:
 
 @functools.cache
 def _font_with(character: str) -> str | None:
-    """The family of an installed font that can draw this."""
+    """Returns the family of an installed font that can draw this character, or None."""
     if character.isascii():
         return _FONT if character.isprintable() else None
     from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font

@@ -1,4 +1,4 @@
-"""Which task and which method a stored run belongs to, from its settings alone."""
+"""Works out which task and which method a stored run belongs to, from its settings alone."""
 
 import collections
 import dataclasses
@@ -27,9 +27,9 @@ Item = TypeVar("Item")
 _NO_SETTINGS = ("format", "env", "env_options", "env_defaults", "sweep")
 # These wrappers change what a score means. The others only change what the agent learns from.
 _OF_THE_TASK = ("sticky_actions", "action_repeat", "random_starts", "time_limit")
-# These are among the run's own settings.
+# These run settings count as part of the method.
 _OF_THE_METHOD = ("steps", "count_idle_steps", "reuse", "init_from", "teacher", "dataset")
-# These options of an environment, too, only change what is learned from.
+# These environment options also change only what the agent learns from.
 _OF_LEARNING = (
     *("env.observe_randomized", "env.actor_sees_privileged", "env.episodic_life"),
     *("env.clip_rewards", "env.shaped_reward", "env.shaping_horizon"),
@@ -50,7 +50,7 @@ class Variant:
 
 
 def find_folders(folders: Folders) -> list[tuple[str | None, Folder]]:
-    """Every run folder at or under these paths, once, with its label."""
+    """Returns every run folder at or under these paths, once each, with its label."""
     labelled = folders.items() if isinstance(folders, Mapping) else [(None, folders)]
     found: dict[Path, tuple[str | None, Folder]] = {}
     for label, paths in labelled:
@@ -65,8 +65,11 @@ def find_folders(folders: Folders) -> list[tuple[str | None, Folder]]:
 
 
 def _runs_under(path: Path) -> Iterator[Folder]:
-    """A run that has lost files is found too, so that reading it says so. A lone config.toml
-    above other runs is only the file that they were started from."""
+    """Finds the run folders under `path`.
+
+    A run that has lost files is found too, so that reading it reports the loss. A lone config.toml
+    above other runs is not a run, but the file that they were started from.
+    """
     seen, found = set(), []
     for parent, children, files in os.walk(path, followlinks=True):
         folder, place = Folder(parent), os.path.realpath(parent)
@@ -76,7 +79,7 @@ def _runs_under(path: Path) -> Iterator[Folder]:
         is_run = has_trained if has_config else len(records) == 2
         is_over = is_run or place in seen
         children[:] = [] if is_over else sorted(x for x in children if not x.startswith("."))
-        if folder.study.name in files:  # the runs that tuned must not score
+        if folder.study.name in files:  # a study's tuning trials must not count as results
             children[:] = [x for x in children if x != "tuning"]
         seen.add(place)
         if is_run or has_config:
@@ -86,7 +89,7 @@ def _runs_under(path: Path) -> Iterator[Folder]:
 
 
 def read_variants(label: str | None, folder: Folder, warn: Callable[[str], None]) -> list[Variant]:
-    """A folder's variants, in the order of its runs."""
+    """Returns a folder's variants, in the order of its runs."""
     results = read_results(folder.path, warn)
     variants: dict[str, Variant] = {}
     for runs in _grouped(results.runs, lambda run: repr((run.overrides, run.changed))).values():
@@ -99,13 +102,13 @@ def read_variants(label: str | None, folder: Folder, warn: Callable[[str], None]
 
 
 def task_settings(config: Config) -> Values:
-    """Those that will decide which task a run with this config belongs to."""
+    """Returns the settings that determine which task a run with this config belongs to."""
     table = config.values | {"agent": config.agent, "env_options": config.env_options}
     return {k: x for k, x in _take_task(_stored_values(table), config.env).items() if x != "none"}
 
 
 def _take_task(values: Values, env: str) -> Values:
-    """Takes the settings of the task out of `values`, and leaves those of the method."""
+    """Removes the task's settings from `values` and returns them. The method's settings remain."""
     if values["action_repeat"] == "1" and not _may_repeat(env):
         values["action_repeat"] = "none"
     of_task = [name for name in values if name in _OF_THE_TASK or name.startswith("env.")]
@@ -113,12 +116,12 @@ def _take_task(values: Values, env: str) -> Values:
 
 
 def _may_repeat(env: str) -> bool:
-    """Whether the task may have an action repeat of its own, which a repeat of 1 replaces."""
+    """Returns whether the task may have its own action repeat, which a repeat of 1 replaces."""
     return env.startswith("playground:") or names_code(env)
 
 
 def _stored_values(settings: dict[str, Any]) -> Values:
-    """The settings and options of a config that bear on a method or a task."""
+    """Returns the settings and options of a config that affect the method or the task."""
     table = {key.replace("-", "_"): value for key, value in settings.items()}
     table |= {f"env.{name}": x for name, x in settings["env_options"].items()}
     of_the_run = settings_of(RunSettings).keys() - {*_OF_THE_METHOD}
@@ -127,7 +130,7 @@ def _stored_values(settings: dict[str, Any]) -> Values:
 
 
 def name_tasks(variants: Sequence[Variant], *, swept: bool = True) -> dict[Variant, str]:
-    """The environment's name, with the options that tell its tasks apart.
+    """Names each task by its environment and the options that distinguish it from the others.
 
     Args:
         swept: Whether swept options count too.
@@ -135,7 +138,7 @@ def name_tasks(variants: Sequence[Variant], *, swept: bool = True) -> dict[Varia
     names = {}
     for env, group in _grouped(variants, lambda x: x.results.env).items():
         ignored = set() if swept else {name for each in group for name in each.swept}
-        # An older folder records no defaults, so it is taken to have had those of the others.
+        # An older folder records no defaults, so it is assumed to have had those of the others.
         recorded = {k: x for each in group for k, x in _env_defaults(each).items()}
         full = {each: recorded | _env_defaults(each) | each.task_settings for each in group}
         telling = [name for name in _varying(list(full.values())) if name not in ignored]
@@ -146,7 +149,7 @@ def name_tasks(variants: Sequence[Variant], *, swept: bool = True) -> dict[Varia
 
 
 def name_methods(tasks: Mapping[Variant, str], *, swept: bool = True) -> dict[Variant, str]:
-    """The label or the agent, with the settings that tell its runs on one task apart.
+    """Names each method by its label or agent, and the settings that distinguish it on a task.
 
     Args:
         swept: Whether swept settings count too.
@@ -169,9 +172,10 @@ def name_methods(tasks: Mapping[Variant, str], *, swept: bool = True) -> dict[Va
 
 
 def _shown(name: str, by_task: list[list[Variant]]) -> Column:
-    """One setting's values, with None for those that follow the task, as a tuned preset's do.
+    """Returns one setting's values, with None for those that depend on the task, as a preset's do.
 
-    Such are the values that the tasks do not share, if each task has at most one.
+    A value depends on the task if the tasks do not share it, and no task has more than one such
+    value.
     """
     sets = [{each.settings.get(name) for each in task} for task in by_task]
     shared = set.intersection(*(values for values in sets if len(values) > 1))
@@ -183,7 +187,10 @@ def _shown(name: str, by_task: list[list[Variant]]) -> Column:
 
 
 def _fewest(columns: dict[str, Column], by_task: list[list[Variant]]) -> dict[str, Column]:
-    """Leaves out settings that no task needs, if they split a method or make its name too long."""
+    """Drops settings that are not needed to tell methods apart within any task.
+
+    A setting is dropped only if it would split a method or make its name too long.
+    """
 
     def count(kept: dict[str, Column], tasks: list[list[Variant]]) -> int:
         return len({tuple(x[each] for x in kept.values()) for task in tasks for each in task})
@@ -204,7 +211,7 @@ def _env_defaults(variant: Variant) -> Values:
 
 @functools.cache
 def _defaults(agent: str) -> dict[str, Any]:
-    """A folder lacks the settings that came after it, and those of wrappers that are off."""
+    """Returns the defaults, since a folder lacks newer settings and those of disabled wrappers."""
     groups = known_settings(AGENTS.get(agent, Agent)).values()
     return {name: setting.default for group in groups for name, setting in group.items()}
 

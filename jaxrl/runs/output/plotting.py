@@ -32,7 +32,7 @@ class Line(NamedTuple):
     """The seeds that are drawn as one median."""
 
     panel: str
-    name: str  # of its folder or method
+    name: str  # the name of the folder or method
     swept: Values
     curves: list[Curve]
 
@@ -42,10 +42,13 @@ class Line(NamedTuple):
 
 
 def plot(folders: Folders, out: PathLike, *, metric: str = "episode_return") -> None:
-    """Draws a column of metrics.csv: a panel for each task, a line for each folder or swept value.
+    """Plots learning curves from a column of metrics.csv.
+
+    The plot has a panel for each task, and a line for each folder or swept value.
 
     Args:
-        folders: Run folders or folders of them, or a dict from a line's name to such.
+        folders: Run folders or folders that contain them, or a dict from a line's name to such
+            folders.
     """
     figures.picture_format(Path(out))
     variants: list[Variant] = []
@@ -65,8 +68,8 @@ def plot(folders: Folders, out: PathLike, *, metric: str = "episode_return") -> 
 
 
 def draw_own_curve(folder: Folder) -> None:
-    """Leaves curve.png, with empty axes if no episode ended."""
-    variants = read_variants(None, folder, lambda _: None)  # resuming has told of any damage
+    """Writes the folder's curve.png, with empty axes if no episode ended."""
+    variants = read_variants(None, folder, lambda _: None)  # `resume` has reported any damage
     tasks = name_tasks(variants, swept=False)
     methods = name_methods(tasks, swept=False)
     column = "episode_return"
@@ -80,7 +83,7 @@ def draw(groups: dict[str, list[Curve]], metric: str, out: Path) -> None:
 
 
 def _line_names(tasks: dict[Variant, str]) -> dict[Variant, str]:
-    """Folders' names, or with several tasks methods', so that each keeps one colour."""
+    """Names lines by folder, or by method if there are several tasks, so each keeps one colour."""
     paths = {each: each.results.folder.path for each in tasks}
     folders = {path: path.resolve().name for path in paths.values()}
     if len({*folders.values()}) < len(folders):
@@ -101,7 +104,10 @@ def draw_lines(
     as_intervals: bool = False,
     colours: dict[str, Any] | None = None,
 ) -> None:
-    """The bands are quartiles, or `as_intervals` those of the interquartile mean."""
+    """Draws the lines with bands for their quartiles.
+
+    With `as_intervals`, the bands are the 95% intervals of the interquartile mean.
+    """
     from matplotlib.lines import Line2D
     from matplotlib.ticker import EngFormatter
 
@@ -149,7 +155,7 @@ def draw_lines(
 
 
 def _graded_setting(lines: list[Line]) -> str | None:
-    """In a large sweep, the setting with the most values."""
+    """Returns the setting with the most values if the sweep needs a colour bar, or else None."""
     swept = [line for line in lines if line.swept]
     if len({line.label() for line in swept}) <= _MOST_COLOURS:
         return None
@@ -158,7 +164,10 @@ def _graded_setting(lines: list[Line]) -> str | None:
 
 
 def _colour_bar(figure: Any, panels: list[Any], lines: list[Line], name: str) -> dict[str, Any]:
-    """Each value's colour. They go by rank, which suits any spacing, and values such as none."""
+    """Draws a colour bar, and returns each value's colour.
+
+    Colours are assigned by rank, which suits any spacing and values such as none.
+    """
     from matplotlib import colormaps
     from matplotlib.cm import ScalarMappable
     from matplotlib.colors import ListedColormap, Normalize
@@ -181,7 +190,10 @@ def _number(text: str) -> float:
 
 
 def _styles(lines: list[Line], graded: str | None) -> dict[str, dict[str, Any]]:
-    """By label. Beside a colour bar, dashes tell the other settings apart, if there are enough."""
+    """Returns each label's line style.
+
+    With a colour bar, dash patterns distinguish the other settings, if there are enough patterns.
+    """
     shaded = dict.fromkeys(line.label(graded) for line in lines if graded in line.swept)
     plain = dict.fromkeys(line.label() for line in lines if graded not in line.swept)
     palette = ["tab:red", "black", "tab:orange"] if graded else figures.colours(min(len(plain), 20))
@@ -199,7 +211,7 @@ def _with_seeds(label: str, counts: set[int]) -> str:
 
 
 def _shade_gaps(axes: Any, curves: list[Curve]) -> dict[str, Any]:
-    """Returns the legend's entry, if there is a gap."""
+    """Shades the ranges where rows are missing, and returns their legend entry if there are any."""
     edges = {(start, end) for curve in curves for start, end in gap_edges(curve)}
     patches = [axes.axvspan(*each, color="0.93", zorder=0) for each in edges]
     return {"rows missing": patches[0]} if patches else {}

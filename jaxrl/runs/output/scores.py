@@ -1,4 +1,4 @@
-"""The final scores of stored runs, by method and task, and the scale that they are put on."""
+"""The final scores of stored runs, by method and task, and the ranges that normalise them."""
 
 import collections
 import json
@@ -29,7 +29,7 @@ Cells = dict[tuple[str, str], list[Final]]  # by method and task
 
 
 def final_score(entry: Mapping[str, Any], evaluation: str, metric: str) -> float:
-    """The score of a run that has ended. One that diverged, if only in its evaluation, has -inf."""
+    """Returns an ended run's score, or -inf if it diverged in training or in evaluation."""
     value = None if entry["status"] == "diverged" else entry[evaluation][metric]
     return float(value) if value is not None and math.isfinite(value) else -math.inf
 
@@ -52,7 +52,10 @@ def sort_finals(
     skip_unfinished: bool,
     notes: list[str],
 ) -> Cells:
-    """Each seed once. Whatever is left out or counted specially is added to `notes`."""
+    """Groups the scores by method and task, counting each seed once.
+
+    Runs that are left out or treated specially are listed in `notes`.
+    """
     if unfinished := [each for each in finals if each.score is None]:
         if not skip_unfinished or len(unfinished) == len(finals):
             skip = "" if skip_unfinished else ", or leave them out with --skip-unfinished"
@@ -85,7 +88,7 @@ def sort_finals(
 
 
 def check_same_cut(task: str, finals: list[Final]) -> None:
-    """Raises `BadInput` unless all evaluations on a task let episodes last equally long."""
+    """Raises `BadInput` unless all evaluations on a task had the same limit on episode length."""
     cuts = {
         x.run.setting(x.variant.results, "eval_max_length"): x.variant.results.folder.path
         for x in finals
@@ -100,7 +103,7 @@ def check_same_cut(task: str, finals: list[Final]) -> None:
 
 
 def observed_range(task: str, finals: list[Final], metric: str) -> tuple[float, float]:
-    """From the lowest first or final score of any run, to the highest final one.
+    """Returns the range from the lowest first or final score of any run to the highest final score.
 
     A run's first logged score stands for an untrained policy. Without it, two methods that both
     solve a task would be stretched to opposite ends of the scale.
@@ -117,7 +120,7 @@ def observed_range(task: str, finals: list[Final], metric: str) -> tuple[float, 
 def reference_ranges(
     reference: Reference, envs: Mapping[str, str]
 ) -> dict[str, tuple[float, float]]:
-    """The user's scores for 0 and 1 on each task, under its own name or its environment's."""
+    """Returns the user's scores for 0 and 1 on each task, found by task or environment name."""
     given = reference if isinstance(reference, Mapping) else read_config(str(reference))
     ranges = {}
     for task, env in envs.items():

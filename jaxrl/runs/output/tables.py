@@ -1,4 +1,4 @@
-"""Tables for a terminal, in Markdown and in LaTeX. No character of a cell is markup."""
+"""Formats tables for a terminal, Markdown and LaTeX. A cell's text is never treated as markup."""
 
 import re
 import sys
@@ -31,7 +31,7 @@ class Table(NamedTuple):
 
 
 def table_text(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """As wide as the terminal, where long cells are folded, or unbounded when piped."""
+    """Formats a table as text. Long cells wrap to fit a terminal, but not when output is piped."""
     folded = (rich.table.Column(name, overflow="fold") for name in columns)
     table = rich.table.Table(*folded, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
@@ -44,7 +44,7 @@ def table_text(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def write_tables(stem: Path, tables: Mapping[str, Table], notes: Sequence[str] = ()) -> None:
-    """Writes all tables to `stem`.md, and each to a .tex file of its name beside that."""
+    """Writes all tables to `stem`.md, and each table to its own .tex file in the same folder."""
     paragraphs = [*map(markdown, tables.values()), *(_in_markdown(f"Note: {x}") for x in notes)]
     write_whole(stem.with_suffix(".md"), "\n\n".join(paragraphs) + "\n")
     for name, table in tables.items():
@@ -58,7 +58,7 @@ def markdown(table: Table) -> str:
 
 
 def latex(table: Table) -> str:
-    """A `tabular` for `\\input`. It needs the package booktabs."""
+    """Returns a `tabular` for use with `\\input`. It needs the package booktabs."""
     head, *rows = (" & ".join(map(_in_latex, x)) + r" \\" for x in (table.columns, *table.rows))
     lines = [
         f"% {' '.join(table.caption.split())} Needs \\usepackage{{booktabs}}.",
@@ -69,13 +69,17 @@ def latex(table: Table) -> str:
 
 
 def _in_markdown(text: str) -> str:
-    """Brackets make a link only before a parenthesis, and an underscore within a word is text."""
+    """Escapes Markdown.
+
+    Brackets need escaping only before a parenthesis, and underscores only at the edge of a word.
+    """
     return re.sub(r"[\\`*<>|$&~]|\](?=\()|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
 
 
 def _in_latex(text: str) -> str:
     escaped = "".join(_LATEX.get(x, x) for x in " ".join(text.split()))
-    escaped = re.sub(r"([-',])(?=\1)", r"\1{}", escaped)  # two of these would become one sign
+    escaped = re.sub(r"([-',])(?=\1)", r"\1{}", escaped)  # LaTeX would join two into one sign
     if re.fullmatch(r"[-\d.]+( \[[-\d.]+, [-\d.]+\])?", text):
         return re.sub(r"-(?=\d)", "$-$", escaped)
-    return f"{{}}{escaped}" if escaped.startswith(("[", "*")) else escaped  # no option of `\\`
+    # Or LaTeX would read it as an option of the preceding `\\`.
+    return f"{{}}{escaped}" if escaped.startswith(("[", "*")) else escaped

@@ -1,7 +1,8 @@
-"""Weights & Biases and MLflow: one tracked run for each of ours.
+"""Sends metrics to Weights & Biases or MLflow, with one tracked run for each jaxrl run.
 
-`check_tracker` comes before the folder is made. Then, in the process that writes the folder:
-`Tracking(...)`, `write` for each batch of rows, `finish` with the summary, and always `close`.
+Call `check_tracker` before the folder is created. The process that writes the folder then creates a
+`Tracking`, calls `write` for each batch of rows and `finish` with the summary, and always calls
+`close`.
 """
 
 import contextlib
@@ -72,7 +73,7 @@ class WandbRun:
 
 @contextlib.contextmanager
 def _outside_the_trial(defaults: Any) -> Iterator[None]:
-    """While its own settings name a sweep or a launch, wandb ignores any id that it is given."""
+    """Hides the sweep or launch from wandb, which would otherwise ignore a given id."""
     sweep, launch = defaults.sweep_id, defaults.launch
     defaults.sweep_id, defaults.launch = None, False
     try:
@@ -99,7 +100,7 @@ class MlflowRun:
             run = self.client.create_run(self._experiment(), tags=tags, run_name=name)
         self.id, stored = run.info.run_id, run.data.params
         texts = {_mlflow_key(key): str(value) for key, value in settings.items()}
-        # A parameter cannot change, so what a resumed run changes becomes a tag.
+        # An MLflow parameter cannot change, so a setting that changes on resuming becomes a tag.
         changed = {key: text for key, text in texts.items() if stored.get(key, text) != text}
         self.client.log_batch(
             self.id,
@@ -132,7 +133,7 @@ TRACKERS: dict[str, type[WandbRun | MlflowRun]] = {"wandb": WandbRun, "mlflow": 
 
 
 def check_tracker(name: str, runs: int) -> None:
-    """Raises `BadInput` unless this tracker is installed and can take so many runs."""
+    """Raises `BadInput` unless this tracker is installed and can take this many runs."""
     if name not in TRACKERS:
         raise unknown("tracker", name, TRACKERS)
     if runs > MAX_TRACKED_RUNS:
@@ -140,7 +141,7 @@ def check_tracker(name: str, runs: int) -> None:
             f"{runs} runs are over the limit of {MAX_TRACKED_RUNS} for --track. "
             "Split the sweep, or leave --track out: metrics.csv holds every run."
         )
-    # wandb leaves folders of its own name about, which import as empty packages.
+    # wandb creates folders named after itself, which import as empty packages.
     if (found := importlib.util.find_spec(name)) is None or found.origin is None:
         raise BadInput(
             f"--track {name} needs the {name} extra. "
@@ -149,7 +150,7 @@ def check_tracker(name: str, runs: int) -> None:
 
 
 class Tracking:
-    """The tracked runs of one folder. If the tracker fails, it is left out after one warning."""
+    """The tracked runs of one folder. If the tracker fails, it is disabled after one warning."""
 
     def __init__(self, name: str, folder: Folder, config: Config, runs: Sequence[Run]) -> None:
         self.name, self.folder, self.runs = name, folder, runs
@@ -168,7 +169,7 @@ class Tracking:
                     self._tracked(int(row["run"])).log(int(row["env_steps"]), _finite(metrics))
 
     def finish(self, summary: Mapping[str, Any]) -> None:
-        """Ends the runs that have begun, with their final scores. It may follow each group."""
+        """Ends the runs that have begun, with their final scores. Call it after any group ends."""
         for number, entry in enumerate(summary["runs"]):
             is_over = entry["status"] != "interrupted" and number not in self.ended
             if not self.failed and (number in self.open or is_over):
@@ -183,7 +184,7 @@ class Tracking:
                     self.ended.add(number)
 
     def close(self) -> None:
-        """Ends what is still open, as interrupted."""
+        """Ends the runs that are still open, and marks them as interrupted."""
         with self._survived():
             while self.open:
                 self.open.popitem()[1].end("interrupted", 0, {})
@@ -225,7 +226,8 @@ class Tracking:
             if not self.failed:
                 warn(
                     f"{self.name} failed, and gets no more rows ({type(error).__name__}: "
-                    f"{str(error)[:300]}). Training goes on; {self.folder.metrics} has them all."
+                    f"{str(error)[:300]}). Training continues, and {self.folder.metrics} has all "
+                    "the rows."
                 )
             self.failed = True
 

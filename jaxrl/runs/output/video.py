@@ -1,4 +1,4 @@
-"""One episode as a GIF."""
+"""Records one episode as a GIF."""
 
 import io
 import itertools
@@ -26,13 +26,16 @@ def record(
     greedy: bool = False,
     max_length: int = 1000,
 ) -> None:
-    """Plays one episode, or its first `max_length` steps, and writes what `env.render` draws."""
+    """Records one episode as a GIF of the frames that `env.render` draws.
+
+    At most the first `max_length` steps are recorded.
+    """
     from PIL import Image
 
     if Path(out).suffix.lower() != ".gif":
         raise BadInput(f"A video is written as a GIF, so end {out} in .gif.")
     rows = itertools.islice(watch(agent, state, env, key, greedy), max(max_length, 0) + 1)
-    # Reduced to a GIF's 256 colours at once, frames take a quarter of the memory.
+    # Each frame is reduced to a GIF's 256 colours at once, which takes a quarter of the memory.
     frames = [Image.fromarray(env.render(*row)).quantize() for row in rows]
     duration = int(np.clip(1000 * _SHORTEST_SECONDS / len(frames), 40, 300))
     data = io.BytesIO()
