@@ -1,4 +1,4 @@
-"""Environments: adapters for other libraries, wrappers, and our own tasks."""
+"""Environments: adapters for other libraries, wrappers, and jaxrl's built-in tasks."""
 
 import functools
 

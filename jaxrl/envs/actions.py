@@ -1,7 +1,8 @@
-"""Any nesting of action spaces, as the one array that an agent gives.
+"""Converts between an environment's nested action space and the single array of an agent.
 
-That array lists every choice, counted from 0, and then every number, with a dict's entries in the
-order of their names. The functions here take NumPy or `jax.numpy` as `xp`, and any leading axes.
+That array lists the discrete choices, counted from 0, and then the continuous values, which the
+code calls numbers. The entries of a dict are in the order of their names. The functions here take
+NumPy or `jax.numpy` as `xp`, and accept any leading axes.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ from jaxrl.envs.foreign import convert_space, nested
 from jaxrl.errors import BadInput
 from jaxrl.spaces import Box, Discrete, Mixed, MultiDiscrete, Space, nan_unless_choice, sizes_of
 
-_MOST_CHOICES = 256  # an integer Box with a wider range is a number, rounded
+_MOST_CHOICES = 256  # an integer Box with a wider range is treated as continuous, and rounded
 
 
 class Part(NamedTuple):
@@ -49,7 +50,7 @@ class Part(NamedTuple):
         if self.is_choice:
             x = x.astype(np.int32) + np.array(self.low) if any(self.low) else x
         else:
-            # After a NaN the window is still played to its end, and must not crash the simulator.
+            # After a NaN the rollout still runs to its end, and must not crash the simulator.
             x = xp.nan_to_num(x) if dtype.kind == "f" else xp.round(xp.nan_to_num(x))
             x = xp.clip(x, *_inside(self, dtype, exact=xp is np))
         x = x.astype(dtype).reshape((*x.shape[:-1], *self.shape))
@@ -58,19 +59,19 @@ class Part(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Actions:
-    """An environment's action space, and the way from our array to its own values."""
+    """An environment's action space, with the conversion from an agent's array to its actions."""
 
-    structure: Any  # of the tree of parts
+    structure: Any  # the tree structure of the parts
     parts: tuple[Part, ...]
-    joint: bool = False  # all choices are made as one, since the mask is over their combinations
+    joint: bool = False  # the choices form a single one, since the mask covers their combinations
 
     @staticmethod
     def of(space: Any, mask: Any = None) -> "Actions":
-        """`mask` is an example or the spaces of the environment's masks, if it has any."""
+        """Describes `space`. If there are action masks, `mask` is an example or their spaces."""
         leaves, structure = jax.tree.flatten(nested(space))
         actions = Actions(structure, tuple(map(Part.of, leaves)))
         if not (sizes := actions.sizes) and not actions.bounds[0].size:
-            raise BadInput(f"The action space {space} is empty. Give the agent something to do.")
+            raise BadInput(f"The action space {space} is empty. Give it at least one action.")
         if mask is None:
             return actions
         shapes = [x.shape if hasattr(x, "shape") else () for x in jax.tree.leaves(mask)]
@@ -86,12 +87,12 @@ class Actions:
 
     @functools.cached_property
     def sizes(self) -> tuple[int, ...]:
-        """How many values each of the agent's choices has."""
+        """The number of values of each of the agent's discrete choices."""
         return (math.prod(self._own_sizes),) if self.joint else self._own_sizes
 
     @functools.cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """Those of the agent's numbers, in float32."""
+        """The bounds of the agent's continuous values, in float32."""
         pairs = [
             _inside(part, part.dtype, exact=False) for part in self.parts if not part.is_choice
         ]
@@ -100,7 +101,7 @@ class Actions:
 
     @functools.cached_property
     def space(self) -> Space:
-        """What the agent sees."""
+        """The action space as the agent sees it."""
         single = self.parts[0].shape if self.structure == jax.tree.structure(0) else None
         if single is not None and not self.sizes:
             return Box(single, np.float32, *(x.reshape(single) for x in self.bounds))
@@ -115,7 +116,7 @@ class Actions:
 
     @functools.cached_property
     def is_vector(self) -> bool:
-        """Whether the environment's own action is a choice, or a flat row of them."""
+        """Whether the environment's own action is a discrete choice, or a flat vector of them."""
         if not all(part.is_choice for part in self.parts):
             return False
         if self.structure == jax.tree.structure(0):
@@ -124,11 +125,11 @@ class Actions:
         return is_tuple and not any(part.shape for part in self.parts)
 
     def decode(self, action: Any, xp: Any) -> Any:
-        """The environment's own action."""
+        """Converts an agent's action to the environment's own form."""
         return self.assemble(*split(self.space, action), xp)
 
     def encode(self, flat: Any, xp: Any) -> Any:
-        """The reverse of `decode`, from [N, entries] floats with the parts side by side."""
+        """Reverses `decode`, given [N, entries] floats with the parts side by side."""
         is_choice = np.array([part.is_choice for part in self.parts for _ in part.low], bool)
         low = np.concatenate([part.low for part in self.parts])[is_choice]
         choices = flat[:, is_choice] - low.astype(np.float32)
@@ -142,7 +143,7 @@ class Actions:
         return action if self.is_plain else self.decode(action, jax.numpy)
 
     def assemble(self, choices: Any, numbers: Any, xp: Any) -> Any:
-        """The same from [..., choices] and [..., numbers]. Any that are left over are padding."""
+        """Like `decode`, from [..., choices] and [..., numbers]. Extra entries are padding."""
         if self.joint:
             places = xp.unravel_index(choices[..., 0].astype(np.int32), self._own_sizes)
             choices = xp.stack(places, -1)
@@ -160,7 +161,7 @@ class Actions:
 
 
 def flat_space(sizes: tuple[int, ...], low: np.ndarray, high: np.ndarray, scalar: bool) -> Space:
-    """The space of these choices and numbers. A lone choice may be a `scalar`."""
+    """Returns the space of these choices and numbers. With `scalar`, one choice is a `Discrete`."""
     numbers = Box(low.shape, np.float32, low, high)
     if not sizes:
         return numbers
@@ -170,20 +171,23 @@ def flat_space(sizes: tuple[int, ...], low: np.ndarray, high: np.ndarray, scalar
 
 
 def split(space: Space, action: Any) -> tuple[Any, Any]:
-    """An agent's [..., *space.shape] as [..., choices] and [..., numbers]."""
+    """Splits an agent's [..., *space.shape] into [..., choices] and [..., numbers]."""
     leading = action.shape[: action.ndim - len(space.shape)]
     flat, count = action.reshape((*leading, math.prod(space.shape))), len(sizes_of(space))
     return flat[..., :count], flat[..., count:]
 
 
 def flat_mask(mask: Any, xp: Any, *leading: int) -> Any:
-    """An environment's mask, in whatever shape or nesting, as [*leading, choices]."""
+    """Flattens an environment's action mask, of any shape or nesting, to [*leading, choices]."""
     return xp.concatenate([xp.reshape(x, (*leading, -1)) for x in jax.tree.leaves(mask)], -1) != 0
 
 
 @functools.cache
 def _inside(part: Part, dtype: np.dtype[Any], exact: bool) -> tuple[np.ndarray, np.ndarray]:
-    """A part's bounds; unless `exact`, the nearest float32 within them that `dtype` can hold."""
+    """Returns a part's bounds.
+
+    Unless `exact`, they are moved inwards to the nearest float32 values that `dtype` can hold.
+    """
     low, high = np.array(part.low, float), np.array(part.high, float)
     if dtype.kind != "f":
         limit = 2**31 - 128  # the largest float32 that is an int32

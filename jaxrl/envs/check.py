@@ -1,4 +1,4 @@
-"""`check_env`: plays an environment at random, and reports what is wrong with it."""
+"""`check_env` runs an environment with random actions and reports any problems that it finds."""
 
 import functools
 from collections.abc import Iterator
@@ -25,22 +25,25 @@ _STEPS = Setting("steps", int, metadata={"low": 1})
 
 
 def check_env(env: Any, *, steps: int = 200, random_start: bool = True) -> None:
-    """Raises `BadInput` with a line for each problem that it finds in 16 random episodes.
+    """Checks an environment by running 16 episodes with random actions.
 
-    It looks for shapes and dtypes that differ from the declared ones or that change with a step,
-    numbers that are not finite, discrete observations out of range, masks that allow nothing, and
-    a reset that ignores its key.
+    It looks for shapes and dtypes that differ from the declared ones or that change after a step,
+    numbers that are not finite, discrete observations that are out of range, action masks that
+    allow no action, and a reset that ignores its random key.
 
     Args:
-        env: Whatever `make_env` takes.
-        steps: How far to play each episode.
-        random_start: False if every episode is meant to start alike.
+        env: Anything that `make_env` accepts.
+        steps: The maximum number of steps to run in each episode.
+        random_start: Pass False if every episode is meant to start in the same state.
+
+    Raises:
+        BadInput: If there are problems. The message has one line for each.
     """
     env, steps = make_env(env), _STEPS.parse(steps)
     problems = list(_foreign_problems(env))
     if not problems and not env.on_host:
         problems += _layout_problems(env)
-    if not problems:  # otherwise playing would fail, with a worse message
+    if not problems:  # otherwise the episodes would fail, with a less helpful message
         problems += _play_problems(env, steps, random_start)
     if problems:
         lines = "".join(f"\n- {problem}" for problem in dict.fromkeys(problems))
@@ -48,7 +51,7 @@ def check_env(env: Any, *, steps: int = 200, random_start: bool = True) -> None:
 
 
 def _foreign_problems(env: Env) -> Iterator[str]:
-    """Adapters cast what they are given, so another library's environment is asked directly."""
+    """Checks another library's environment directly, since the adapter's casts hide errors."""
     while isinstance(env, EnvWrapper):
         env = env.env
     if isinstance(env, GymnaxEnv):
@@ -96,7 +99,7 @@ def _layout_problems(env: Env) -> Iterator[str]:
 
 
 def _differences(name: str, found: PyTree, wanted: PyTree, source: str) -> Iterator[str]:
-    """How a tree of arrays differs from a tree of things that have a shape and a dtype."""
+    """Describes how a tree of arrays differs from a tree of expected shapes and dtypes."""
     arrays, likes = _by_path(name, found), _by_path(name, wanted)
     if arrays.keys() != likes.keys():
         have, want = ([path.split(": ")[1] for path in tree] for tree in (arrays, likes))
@@ -124,7 +127,7 @@ def _play_problems(env: Env, steps: int, random_start: bool) -> Iterator[str]:
     if random_start and all((x == x[0]).all() for x in _arrays(row.obs if env.on_host else play)):
         yield (
             f"reset ignores its key: {_EPISODES} keys gave the same start. "
-            "If that is meant, pass random_start=False."
+            "If that is intended, pass random_start=False."
         )
     again = reset(keys(0), 1.0)[1] if env.on_host else row
     if env.on_host and not all(map(np.array_equal, _arrays(row.obs), _arrays(again.obs))):
@@ -143,7 +146,7 @@ def _play_problems(env: Env, steps: int, random_start: bool) -> Iterator[str]:
 
 def _value_problems(env: Env, row: TimeStep, playing: np.ndarray) -> Iterator[str]:
     spec, on_host = env.spec, env.on_host
-    # On the host, a figure is NaN where `info` lacks it.
+    # The stats of an environment that runs outside JAX are NaN where `info` has no such entry.
     for name in ("obs", "reward") if on_host else ("obs", "reward", "stats"):
         for path, x in _by_path(name, getattr(row, name)).items():
             if not np.isfinite(x[playing]).all():

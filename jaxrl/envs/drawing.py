@@ -1,4 +1,4 @@
-"""Pictures of gymnax's classic-control and MinAtar games, and of grids in general."""
+"""Renders gymnax's classic-control and MinAtar games, and grids in general."""
 
 import functools
 import math
@@ -32,7 +32,7 @@ _PLANE_COLOURS = np.array(
 
 
 def enlarge(cells: np.ndarray, side: int = 320) -> np.ndarray:
-    """Blows a [rows, columns, 3] picture up by a whole factor, to at most `side` pixels."""
+    """Enlarges a [rows, columns, 3] picture by an integer factor, to at most `side` pixels."""
     factor = max(1, side // max(cells.shape[:2]))
     return np.asarray(cells, np.uint8).repeat(factor, 0).repeat(factor, 1)
 
@@ -64,7 +64,10 @@ def _observation(env: Any, state: Any) -> jax.Array:
 
 
 class _Canvas:
-    """x runs from -1.5 to 1.5 and y from -1 to 1, upwards. Drawn large, then smoothed."""
+    """A canvas on which x runs from -1.5 to 1.5, and y upwards from -1 to 1.
+
+    It is drawn at a larger size and then scaled down, which smooths the edges.
+    """
 
     UNIT = 240
 

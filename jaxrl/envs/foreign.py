@@ -1,4 +1,4 @@
-"""The spaces and observations of other libraries, in our terms."""
+"""Converts the spaces and observations of other libraries to jaxrl's."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,17 +10,17 @@ from jaxrl.errors import BadInput
 from jaxrl.spaces import Box, Discrete, MultiDiscrete, Space
 
 MASK_KEY = "action_mask"
-# The loop gives these names a meaning, so another library's figures go by others.
+# The training loop reserves these names, so another library's statistics are renamed.
 RENAMED_STATS = {name: f"info_{name}" for name in ("reward", "game_over", "return", "length")}
 
 
 def convert_space(space: Any) -> Any:
-    """A pytree of our spaces."""
+    """Converts another library's space to a pytree of jaxrl's spaces."""
     return jax.tree.map(_converted, nested(space))
 
 
 def nested(space: Any) -> Any:
-    """Dicts and tuples of the library's own simple spaces."""
+    """Unpacks a composite space into dicts and tuples of the library's own simple spaces."""
     if isinstance(parts := getattr(space, "spaces", space), Mapping):
         return {name: nested(part) for name, part in parts.items()}
     if isinstance(parts, list | tuple) and type(space).__name__ != "OneOf":
@@ -46,7 +46,7 @@ def _converted(space: Any) -> Space:
 
 
 def arranged(like: Any, value: Any) -> Any:
-    """A value in the containers of `like`, whichever kind of mapping, record or list it came in."""
+    """Rebuilds a value in the containers of `like`, from any kind of mapping, record or list."""
     if isinstance(like, dict):
         entry = value.__getitem__ if isinstance(value, Mapping) else value.__getattribute__
         return {name: arranged(part, entry(name)) for name, part in like.items()}
@@ -63,13 +63,13 @@ def split_mask(obs: Any) -> tuple[Any, Any]:
 
 
 def first_values(space: Any) -> tuple[Any, ...]:
-    """What each array of an observation counts from. Our discrete spaces count from 0."""
+    """Returns the first value of each observation array. jaxrl's discrete spaces start at 0."""
     starts = [getattr(part, "start", 0) for part in jax.tree.leaves(split_mask(nested(space))[0])]
     return tuple(np.asarray(x) if np.any(x) else 0 for x in starts)
 
 
 def start_constants(space: Any) -> dict[str, Any]:
-    """The spec's constant from which an export shifts observations. Most spaces need none."""
+    """Returns the spec constant by which an export shifts observations. Most spaces need none."""
     starts = tuple(_as_tuples(np.asarray(x).tolist()) for x in first_values(space))
     return {"starts": starts} if any(map(np.any, starts)) else {}
 

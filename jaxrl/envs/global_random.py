@@ -1,4 +1,4 @@
-"""A stream of `np.random` and of `random` for each simulator, since many draw from those."""
+"""Gives each simulator its own state of `np.random` and `random`, since many draw from those."""
 
 import contextlib
 import random
@@ -24,7 +24,7 @@ class GlobalStreams:
 
 @contextlib.contextmanager
 def callers_streams_kept() -> Iterator[None]:
-    """Goes around any number of `GlobalStreams`."""
+    """Restores the caller's global generators afterwards. Put it around any `GlobalStreams`."""
     numpy, python = get_bit_generator(), random.getstate()
     try:
         yield

@@ -1,8 +1,8 @@
-"""Host environments: pools that step outside JAX, driven by the same loop.
+"""Host environments, which run outside JAX but are driven by the same training loop.
 
-A host environment is batched already, and resets itself on the step after an episode ends. Its
-`reset` builds a pool, so it needs concrete keys. Its `step` calls the pool from within a compiled
-program when it is traced, and directly when it is not.
+A host environment is already batched: its copies form a pool. Each copy resets itself on the step
+after its episode ends. `reset` builds a pool, so it needs concrete keys. When `step` is traced, it
+calls the pool from within the compiled program. Otherwise it calls the pool directly.
 """
 
 import contextlib
@@ -28,8 +28,8 @@ class Outcome(NamedTuple):
     obs: PyTree
     reward: Any
     terminated: Any
-    truncated: Any  # for a team it has no agent axis, and tells that the episode is over
-    info: dict[str, Any]  # "mask", "alive" and "state" go into the row; the rest is the pool's own
+    truncated: Any  # for a team it has no agent axis, and means that the episode is over
+    info: dict[str, Any]  # the time step gets "mask", "alive" and "state"; the pool uses the rest
 
     @staticmethod
     def start(obs: PyTree, info: dict[str, Array], count: int) -> "Outcome":
@@ -38,7 +38,10 @@ class Outcome(NamedTuple):
 
 
 class Pool:
-    """B running environments. It compares by identity, because programs are compiled for it."""
+    """A batch of B running environments.
+
+    Pools are compared by identity, because programs are compiled for a particular pool.
+    """
 
     is_retired = False
 
@@ -51,7 +54,7 @@ class Pool:
         raise NotImplementedError
 
     def render(self) -> np.ndarray:
-        """A picture of the first environment."""
+        """Returns a picture of the first environment."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -59,9 +62,10 @@ class Pool:
         raise NotImplementedError
 
     def hold(self, handle: Array | np.ndarray) -> None:
-        """The pool closes once every array that was given here has been dropped.
+        """Keeps the pool open until every array that was passed here has been dropped.
 
-        Its own end would come too late: JAX's caches keep a pool that a program was traced for.
+        Waiting for the pool itself to be dropped would close it too late, because JAX's caches keep
+        any pool that a program was traced for.
         """
         if id(handle) not in self.holders:
             self.holders.add(id(handle))
@@ -74,9 +78,9 @@ class Pool:
             self.close()
 
     def traced_step(self, handle: Array, actions: Array) -> tuple[Array, Outcome]:
-        """`step` within a compiled program."""
+        """Calls `step` from within a compiled program."""
         like, count = jax.eval_shape(lambda start: start, self.start), len(actions)
-        # Each array that crosses costs more than a simple environment's step, so most are joined.
+        # Transferring an array costs more than a simple environment's step, so most are joined.
         small, structure = jax.tree.flatten(like._replace(obs=None))
         widths = [x.size // count for x in small]
         joined = jax.ShapeDtypeStruct((count, sum(widths)), np.float32)
@@ -100,7 +104,7 @@ def finish_steps() -> None:
 
 
 class HostState(struct.PyTreeNode):
-    """It refers to a pool and keeps it open. Stepping an older copy does not turn time back."""
+    """A reference that keeps a pool open. Stepping an older copy does not rewind the pool."""
 
     pool: Pool = struct.field(pytree_node=False)
     handle: Array | np.ndarray
@@ -116,12 +120,12 @@ class HostState(struct.PyTreeNode):
         self.pool.close()
 
     def retire(self) -> None:
-        """This state is never stepped again, so the next pool may take its environments over."""
+        """Marks this state as finished, so that the next pool may reuse its environments."""
         self.pool.is_retired = True
 
 
 class HostEnv(Env):
-    """The base of environments that run in a `Pool`."""
+    """The base class of environments that run in a `Pool`."""
 
     described: Spec = opaque()
 
@@ -135,12 +139,12 @@ class HostEnv(Env):
 
     @property
     def blank_stats(self) -> dict[str, np.ndarray]:
-        """Zeros like one row's stats, with which an update is sized before a pool starts."""
+        """Zeros shaped like one time step's stats, used to size an update before a pool starts."""
         return {}
 
     @property
     def is_scarce(self) -> bool:
-        """Whether there may be room for no more copies than training has."""
+        """Whether it may be impossible to open more copies than training already uses."""
         return False
 
     def open(self, seeds: list[int]) -> Pool:
@@ -148,7 +152,7 @@ class HostEnv(Env):
         raise NotImplementedError
 
     def observe(self, outcome: Outcome) -> tuple[Outcome, dict[str, Array]]:
-        """The outcome as `spec` lays it out, and the stats. It runs on the device."""
+        """Returns the outcome in the layout of `spec`, and the stats. This runs on the device."""
         return outcome, {}
 
     def reset(self, key: Array, progress: ArrayLike) -> tuple[HostState, TimeStep]:
@@ -180,7 +184,7 @@ class HostEnv(Env):
 @jax.jit
 @jax.vmap
 def _seeds(key: Array) -> Array:
-    """Hashed, because consecutive seeds would let the pools of neighbouring runs share streams."""
+    """Hashes keys into seeds. With consecutive seeds, neighbouring runs would share streams."""
     return jax.random.bits(key, dtype=jnp.uint32) >> 1
 
 

@@ -1,4 +1,4 @@
-"""The ids and options of another library's environments."""
+"""Looks up the ids of another library's environments, and parses their options."""
 
 import contextlib
 import difflib
@@ -13,13 +13,16 @@ import numpy as np
 from jaxrl.errors import BadInput, unknown
 from jaxrl.settings import Setting
 
-# What another library's constructor raises for a value that it cannot use.
+# Another library's constructor raises one of these for a value that it cannot use.
 OPTION_ERRORS = (ArithmeticError, AssertionError, LookupError, TypeError, ValueError)
 _STEP_LIMIT = re.compile("episode_length|max_(episode_)?steps|max_cycles")
 
 
 def find_id(library: str, name: str, ids: Collection[str], listing: str) -> str:
-    """`name` if it is among `ids`, or else its latest version. `listing` is code that shows all."""
+    """Returns `name` if it is among `ids`, or else its latest version.
+
+    `listing` is code that lists all the ids, which the error message suggests.
+    """
     if name in ids:
         return name
     if versions := [each for each in ids if re.fullmatch(rf"{re.escape(name)}-v\d+", each)]:
@@ -31,7 +34,7 @@ def find_id(library: str, name: str, ids: Collection[str], listing: str) -> str:
 
 
 def plain_settings(defaults: Mapping[str, Any], bounds: Mapping[str, float]) -> dict[str, Setting]:
-    """A setting for each default that is a number, a truth value or text."""
+    """Returns a setting for each default that is a number, a boolean or a string."""
     defaults = {
         name: np.zeros((), x.dtype).item() if getattr(x, "shape", None) == () else x
         for name, x in defaults.items()
@@ -44,7 +47,10 @@ def plain_settings(defaults: Mapping[str, Any], bounds: Mapping[str, float]) -> 
 
 
 def arguments_of(maker: Any) -> dict[str, Any]:
-    """The defaults of a function, or of a class and the parents that it passes keywords on to."""
+    """Returns the default arguments of a function or a class.
+
+    For a class, they include those of the parents that it passes keyword arguments on to.
+    """
     found: dict[str, Any] = {}
     for each in maker.__mro__[:-1] if isinstance(maker, type) else [maker]:
         parameters = inspect.signature(each).parameters.values()
@@ -66,14 +72,14 @@ def parse_options(defaults: Mapping[str, Any], options: Mapping[str, Any]) -> di
         if _STEP_LIMIT.fullmatch(name) and value is not None:
             typed[name] = Setting(name, int, None, {"low": 1, "below": 2**31 - 1})
         elif name in typed and typed[name].kind is int and Setting(name, float).parse(value) % 1:
-            typed[name] = Setting(name, float)  # libraries write a weight of 1.0 as 1
+            typed[name] = Setting(name, float)  # libraries often write a default of 1.0 as 1
         parsed[name] = typed[name].parse(value) if name in typed else value
     return parsed
 
 
 @contextlib.contextmanager
 def blaming(name: str, options: Mapping[str, Any]) -> Iterator[None]:
-    """If options were given, a constructor's complaint is about them."""
+    """Reports a constructor's error as `BadInput` about the options, if any were given."""
     try:
         yield
     except OPTION_ERRORS as error:

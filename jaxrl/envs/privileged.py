@@ -1,6 +1,6 @@
 """Entries of an observation that only the critic sees, as in Pinto et al. (2017).
 
-A spec's constant "privileged" names them.
+The constant "privileged" of a spec lists their names.
 """
 
 import dataclasses
@@ -13,14 +13,14 @@ from jaxrl.types import PRIVILEGED, PyTree
 
 
 def for_the_critic(obs: PyTree) -> dict[str, Any]:
-    """That constant, for a suite that marks such entries by their names."""
+    """Returns the constant "privileged" for a suite that marks such entries by their names."""
     names = obs if isinstance(obs, Mapping) else ()
     hidden = tuple(name for name in names if name.startswith(PRIVILEGED))
     return {PRIVILEGED: hidden} if hidden else {}
 
 
 def shown_to_the_actor(env: Any) -> Any:
-    """The same environment, which keeps nothing for the critic."""
+    """Returns the same environment with its privileged entries visible to the actor too."""
     if PRIVILEGED not in env.spec.constants:
         return env
     if "described" in vars(env):

@@ -18,10 +18,11 @@ from jaxrl.errors import BadInput, unknown
 from jaxrl.settings import Setting, opaque, settings_of
 from jaxrl.types import PRIVILEGED, Env, PyTree, Spec, TimeStep
 
-_SAMPLES = 1024  # from which the reach of a function's draws is judged
+_SAMPLES = 1024  # the number of draws used to estimate the range of a sampling function
 
 Ranges = dict[str, tuple[float, float]]
-# Each function of a key, with the option that it draws, or with None if it returns a dict of them.
+# Pairs of an option's name and a function of a key that draws it. The name is None if the function
+# returns a dict of options.
 Samplers = tuple[tuple[str | None, Callable[[Array], Any]], ...]
 
 
@@ -63,7 +64,10 @@ class Randomized(StatefulWrapper):
 
 
 def randomized(env: Env, how: Any, shown: bool, fixed: Collection[str]) -> Env:
-    """`env` with options drawn as `make_env`'s `randomize` says. `fixed` are those that are set."""
+    """Wraps `env` to draw options for each episode, as `make_env`'s `randomize` describes.
+
+    `fixed` names the options that were given a fixed value.
+    """
     ranges, samplers = _parsed(how)
     if not ranges and not samplers:
         if shown:
@@ -137,7 +141,7 @@ def _is_traced(values: Any) -> bool:
 
 
 def _sampled_reach(samplers: Samplers) -> Ranges:
-    """Checks the functions, and gives the least and the greatest of many draws."""
+    """Checks the sampling functions, and returns the minimum and the maximum of many draws."""
     if not samplers:
         return {}
     for name, sample in samplers:
@@ -183,7 +187,9 @@ def _check_options(env: Env, reach: Ranges, fixed: Collection[str]) -> None:
             try:
                 known[name].check(end)
             except BadInput as error:
-                raise BadInput(f"randomize draws out of bounds: {error} Narrow it.") from None
+                raise BadInput(
+                    f"randomize draws out of bounds: {error} Narrow the range."
+                ) from None
 
 
 def _check_read(env: Env, names: Collection[str]) -> None:
@@ -210,7 +216,11 @@ def _spec_at(env: Env, values: dict[str, float]) -> Spec:
 
 
 def _widest(one: Spec, other: Spec) -> Spec:
-    """An option such as a motor's limit moves a Box's bounds. The agent must be able to use all."""
+    """Widens the bounds of each Box to cover both specs.
+
+    An option such as a motor's limit moves the bounds, and the agent must be able to use the whole
+    range.
+    """
 
     def both(x: spaces.Space, y: spaces.Space) -> spaces.Space:
         if isinstance(x, spaces.Box) and isinstance(y, spaces.Box) and x.shape == y.shape:

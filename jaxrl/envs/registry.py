@@ -1,4 +1,4 @@
-"""`make_env`: from a name, a factory or another library's environment to one of ours."""
+"""`make_env` makes an environment from a name, a factory or another library's environment."""
 
 import dataclasses
 import functools
@@ -21,9 +21,9 @@ from jaxrl.importing import import_named
 from jaxrl.settings import Setting, check_settings, parse_values, settings_of
 from jaxrl.types import Env
 
-# Tasks whose time limit is part of the game.
+# In these tasks the time limit is part of the game, so it counts as termination.
 _TERMINAL_LIMITS = ("Freeway-MinAtar",)
-# Tasks that gymnax, envpool and Gymnasium all have, so that one preset serves the three.
+# gymnax, envpool and Gymnasium all have these tasks, so one preset serves all three versions.
 _CLASSIC_CONTROL = (
     "Acrobot-v1",
     "CartPole-v1",
@@ -31,22 +31,27 @@ _CLASSIC_CONTROL = (
     "MountainCarContinuous-v0",
     "Pendulum-v1",
 )
-_recipes: dict[int, tuple[str, dict[str, Any]]] = {}  # by the id of each living environment
+# The keys are the `id` of each environment that still exists.
+_recipes: dict[int, tuple[str, dict[str, Any]]] = {}
 
 
 def make_env(source: Any, /, **options: Any) -> Env:
-    """Makes an environment.
+    """Makes an environment, and applies the wrappers that the options ask for.
 
     Args:
-        source: A name from `jaxrl list`, "SUITE:ID" such as "brax:ant", "my_module:factory", a
-            factory itself, or what a factory returns: an environment of gymnax or of a suite, an
-            (env, params) pair, or a `jaxrl.types.Env`. Only Gymnasium's need a factory.
-        options: Those of `Wrapping`, such as `frame_stack`, and the environment's own: its
-            parameters and constructor arguments, or a factory's arguments. Float options of a JAX
-            environment may be traced, or drawn for each episode: `randomize` gives each a range
-            (low, high) or a function of a key, or is one such function that returns a dict. With
-            `observe_randomized`, the observation's entry "privileged" shows what was drawn.
-            Only a critic sees it, or a suite's privileged entries, unless `actor_sees_privileged`.
+        source: The environment to make. This can be a name from `jaxrl list`, a "SUITE:ID" such as
+            "brax:ant", a factory function, or the name of one as "my_module:factory". It can also
+            be anything that a factory may return: an environment of gymnax or of a supported suite,
+            an (env, params) pair, or a `jaxrl.types.Env`. Only Gymnasium environments cannot be
+            passed as objects, and need a factory instead.
+        options: The options of `Wrapping`, such as `frame_stack`, and the environment's own
+            options, which are its parameters and constructor arguments, or a factory's arguments.
+            The float options of a JAX environment may be traced values. They can also be drawn anew
+            for each episode with `randomize`, which maps each option's name to a range (low, high)
+            or to a function of a random key. `randomize` may also be a single function of a key
+            that returns a dict of values. With `observe_randomized`, the drawn values are added to
+            the observation as the entry "privileged". Only the critic sees that entry, and any
+            privileged entries that a suite provides, unless you set `actor_sees_privileged`.
     """
     options = {name.replace("-", "_"): value for name, value in options.items()}
     env = _made(source, dict(options))
@@ -58,7 +63,10 @@ def make_env(source: Any, /, **options: Any) -> Env:
 
 
 def recipe_of(env: Env) -> tuple[Any, dict[str, Any]]:
-    """The name and the options that `make_env` made this very object from, or else the object."""
+    """Returns the name and the options that `make_env` made this object from.
+
+    If they were not recorded, it returns the object itself and no options.
+    """
     return _recipes.get(id(env), (env, {}))
 
 
@@ -67,7 +75,7 @@ def _made(source: Any, options: dict[str, Any]) -> Env:
     if not callable(transform := options.get("reward_transform", abs)):
         raise BadInput(
             f"reward_transform is {transform!r}, but must be a function, given from Python. "
-            "The flags have reward_scale and reward_clip."
+            "On the command line, use reward_scale and reward_clip."
         )
     draws = _take_draws(source, options)
     shown, to_actor = (
@@ -84,12 +92,12 @@ def _made(source: Any, options: dict[str, Any]) -> Env:
 
 
 def env_names() -> list[str]:
-    """The names that need no prefix."""
+    """Returns the environment names that need no suite prefix."""
     return [*gymnax_names(), *TASKS]
 
 
 def aliases(name: str) -> list[str]:
-    """The names by which presets may refer to an environment, its own first."""
+    """Returns the names by which presets may refer to an environment, with its own name first."""
     library, _, task = name.partition(":")
     names = [name]
     if (suite := suite_named(name)) and library != "gymnasium":
@@ -103,7 +111,7 @@ def aliases(name: str) -> list[str]:
 
 
 def names_code(name: str) -> bool:
-    """Whether making this environment imports a module that the name chooses."""
+    """Returns whether making this environment imports a module that is given in its name."""
     library, colon, task = name.partition(":")
     if library == "gymnasium":
         return ":" in task  # Gymnasium's own "module:ID"
@@ -111,7 +119,7 @@ def names_code(name: str) -> bool:
 
 
 def _take_draws(source: Any, options: dict[str, Any]) -> Any:
-    """Takes `randomize` out of the options, with the entries written as `randomize.NAME`."""
+    """Removes `randomize` and any `randomize.NAME` entries from the options, and returns them."""
     is_own = "randomize" in options and _has_own_randomize(source, options["randomize"])
     draws = None if is_own else options.pop("randomize", None)
     written = [name for name in options if name.startswith("randomize.")]
@@ -127,7 +135,7 @@ def _take_draws(source: Any, options: dict[str, Any]) -> Any:
 
 
 def _has_own_randomize(source: Any, value: Any) -> bool:
-    """Whether an environment that is not ours takes an option of that name itself."""
+    """Returns whether a third-party environment has an option of its own called `randomize`."""
     if isinstance(source, str) and ":" not in source:
         return False
     if not (value is None or callable(value) or isinstance(value, Mapping)):
@@ -176,7 +184,7 @@ def _adapted(source: Any, options: dict[str, Any]) -> Env:
 
 
 def _bound(factory: Callable[..., Any], options: dict[str, Any]) -> tuple[Any, Any]:
-    """The factory with the options that it takes filled in, and the other options."""
+    """Returns the factory bound to the options that it accepts, and the remaining options."""
     signature = inspect.signature(factory)
     takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
     taken = {k: v for k, v in options.items() if takes_any or k in signature.parameters}
@@ -188,7 +196,7 @@ def _bound(factory: Callable[..., Any], options: dict[str, Any]) -> tuple[Any, A
 
 
 def _configured(settings: Any, options: dict[str, Any]) -> Any:
-    """`settings` with the options applied. Functions and tracers pass as they are."""
+    """Returns `settings` with the options applied. Functions and tracers are not parsed."""
     fields = {field.name for field in dataclasses.fields(settings)}
     as_given = {
         name: value

@@ -1,8 +1,9 @@
-"""Named agents with spaces of their own, as one team with an agent axis.
+"""Combines named agents, each with its own spaces, into one team with an agent axis.
 
-Equal spaces stay as they are. Unequal observations become vectors of floats, padded with zeros.
-Unequal actions are padded too: the mask forbids the choices that an agent lacks, and numbers that
-it lacks are dropped. The methods take NumPy or `jax.numpy` as `xp`.
+Spaces that are equal for all agents stay as they are. Unequal observations become vectors of
+floats, padded with zeros. Unequal actions are padded too: the mask forbids the discrete choices
+that an agent does not have, and continuous values that it does not have are dropped. The methods
+take NumPy or `jax.numpy` as `xp`.
 """
 
 import math
@@ -18,7 +19,7 @@ from jaxrl.types import PyTree
 
 
 class Roster:
-    """`observations` are trees of our spaces."""
+    """The agents of a team. `observations` holds a tree of jaxrl's spaces for each agent."""
 
     def __init__(
         self, names: Sequence[Any], observations: Sequence[PyTree], actions: Sequence[Actions]
@@ -33,13 +34,13 @@ class Roster:
 
     @property
     def constants(self) -> dict[str, Any]:
-        """What an export needs to know."""
+        """The spec constants that an export needs."""
         shared = {} if self.pads_actions else {"actions": self.actions[0]}
         padded = self.pads_obs or self.pads_actions
         return {"agent_names": tuple(map(str, self.names)), "padded": padded, **shared}
 
     def stack(self, observed: Sequence[PyTree], xp: Any) -> PyTree:
-        """[A, ...] from each agent's observation."""
+        """Stacks the agents' observations into [A, ...]."""
         if not self.pads_obs:
             return jax.tree.map(lambda *each: xp.stack(each), *observed)
         rows = []
@@ -50,7 +51,7 @@ class Roster:
         return xp.stack(rows)
 
     def masks(self, given: Sequence[Any], xp: Any) -> Any:
-        """[A, choices] from each agent's own mask, or None where it may do anything."""
+        """Stacks the agents' masks into [A, choices]. A mask of None allows every action."""
         widths, rows = sizes_of(self.action), []
         for actions, mask in zip(self.actions, given, strict=True):
             own = xp.ones(sum(actions.sizes), bool) if mask is None else flat_mask(mask, xp)
@@ -61,7 +62,7 @@ class Roster:
         return xp.stack(rows)
 
     def decode(self, action: Any, xp: Any) -> dict[Any, Any]:
-        """Each agent's own action by its name, from the team's [A, ...]."""
+        """Converts the team's [A, ...] action to a dict of each agent's own action."""
         choices, numbers = split(self.action, action)
         return {
             name: actions.assemble(choices[index], numbers[index], xp)
@@ -69,7 +70,7 @@ class Roster:
         }
 
     def gather(self, by_name: Mapping[Any, Any], dtype: Any, xp: Any) -> Any:
-        """[A] from a number or flag for each agent; 0 for one that is left out."""
+        """Stacks a number or flag for each agent into [A], with 0 for an agent that is missing."""
         return xp.stack(
             [xp.asarray(by_name.get(name, 0), dtype).reshape(()) for name in self.names]
         )

@@ -1,4 +1,4 @@
-"""Environments written in plain Python, as a pool. A suite says how one of them is played."""
+"""Runs plain Python environments as a pool. Each suite's `Rules` say how to step one of them."""
 
 import contextlib
 import math
@@ -31,12 +31,12 @@ from jaxrl.types import PyTree
 Factory = Callable[..., Any]
 LATE_MASK = "An action mask came only after the first step. Give one with every observation."
 Made = TypeVar("Made")
-_MAKING = 2**31  # above every seed, so that a constructor draws other numbers than an episode
+_MAKING = 2**31  # above every seed, so that a constructor and an episode draw different numbers
 _NUMBERS = (int, float, np.bool_, np.integer, np.floating)
 
 
 class Rules:
-    """How to play one of a suite's environments. Each row is an `Outcome` with no batch axis."""
+    """How to reset and step one environment of a suite. Each `Outcome` has no batch axis."""
 
     figures: "InfoStats"
 
@@ -44,12 +44,12 @@ class Rules:
         raise NotImplementedError
 
     def step(self, env: Any, action: np.ndarray) -> tuple[Outcome, bool]:
-        """The next row, and whether it is the episode's last."""
+        """Returns the next time step, and whether it is the last of the episode."""
         raise NotImplementedError
 
 
 class Observations:
-    """Reads one agent's observations as arrays of our spaces."""
+    """Reads one agent's observations as arrays that match jaxrl's spaces."""
 
     def __init__(self, space: Any) -> None:
         self.spaces, self.mask_spaces = split_mask(convert_space(space))
@@ -73,14 +73,15 @@ class Observations:
         return jax.tree.map(lambda space: np.zeros(space.shape, space.dtype), self.spaces)
 
     def mask(self, obs: Any, info: Mapping[str, Any]) -> Any:
-        """The mask that came with a row, in the observation or beside it, or None."""
+        """Returns the action mask from the observation or from `info`, or None if there is none."""
         return obs[MASK_KEY] if self.mask_spaces is not None else info.get(MASK_KEY)
 
 
 class InfoStats:
-    """The numbers in `info`. Programs need their names in advance, so examples give them.
+    """Reads the numbers in `info` as episode statistics.
 
-    "success" is always among them, since many environments tell it only at an episode's end.
+    Compiled programs need the names in advance, so they are taken from examples. "success" is
+    always included, since many environments report it only at the end of an episode.
     """
 
     def __init__(self, examples: Sequence[Mapping[Any, Any]]) -> None:
@@ -89,13 +90,16 @@ class InfoStats:
         self.noticed = set(self.names)
 
     def read(self, *infos: Mapping[Any, Any], last: bool) -> np.ndarray:
-        """The means over agents; NaN for what none has. Only an episode's last row is reported."""
+        """Returns each statistic's mean over the agents, or NaN if no agent has it.
+
+        Only the last time step of an episode is reported.
+        """
         found = [self.numbers(info) for info in infos] if last else []
         if late := {name for each in found for name in each} - self.noticed:
             self.noticed |= late
             warnings.warn(
-                f"{', '.join(sorted(late))} of info is not reported, as the first step lacked it. "
-                "Put it into every step's info.",
+                f"{', '.join(sorted(late))} of info is not reported, as it was missing from the "
+                "first step. Put it into every step's info.",
                 stacklevel=1,
             )
         columns = [[each[name] for each in found if name in each] for name in self.names]
@@ -111,7 +115,7 @@ class InfoStats:
 
 
 def some_action(actions: Actions, mask: Any) -> Any:
-    """The first action that a mask allows, in the environment's own form."""
+    """Returns the first action that a mask allows, in the environment's own form."""
     allowed = np.ones(sum(actions.sizes), bool) if mask is None else flat_mask(mask, np)
     parts = np.split(allowed, np.cumsum(actions.sizes, dtype=int))[:-1]
     choices = np.array([part.argmax() for part in parts], int)
@@ -119,7 +123,7 @@ def some_action(actions: Actions, mask: Any) -> Any:
 
 
 class Share:
-    """Some of a pool's environments, which step in turn and reset on the step after an ending."""
+    """A part of a pool's environments. They step in turn, and reset on the step after an ending."""
 
     def __init__(self, env: "PythonEnv") -> None:
         self.env, self.rules = env, env.rules
@@ -129,12 +133,14 @@ class Share:
 
     @callers_streams_kept()
     def start(self, seeds: list[int], draws: bool) -> Outcome:
-        """Makes the environments that it lacks, and begins an episode in each."""
+        """Makes any environments that are missing, and begins an episode in each."""
         for seed in seeds[len(self.envs) :]:
             with GlobalStreams(seed + _MAKING):
                 self.envs.append(self._make(draws))
         if len({id(each.unwrapped) for each in self.envs}) < len(seeds):
-            raise BadInput("The factory returns one environment again and again. Make a new one.")
+            raise BadInput(
+                "The factory returns one environment again and again. Make a new one on each call."
+            )
         self.streams, self.ended = list(map(GlobalStreams, seeds)), [False] * len(seeds)
         rows = []
         for env, streams, seed in zip(self.envs, self.streams, seeds, strict=True):
@@ -155,7 +161,7 @@ class Share:
         return _joined(np.array, rows)
 
     def end(self, ended: np.ndarray) -> None:
-        """These environments reset on the next step."""
+        """Marks the environments that reset on the next step."""
         self.ended = ended.tolist()
 
     def render(self) -> np.ndarray:
@@ -177,13 +183,13 @@ class Share:
         if draws and self.env.drawing_factory is not None:
             try:
                 return self.env.drawing_factory()
-            except Exception as error:  # which matters only if a picture is asked for
+            except Exception as error:  # the error matters only if a picture is asked for
                 self.cannot_draw = f"{type(error).__name__}: {error}"
         return self.env.factory()
 
 
 class PythonPool(Pool):
-    """Its shares are in worker processes, or it has one, in this process."""
+    """A pool with one `Share` in each worker process, or a single one in this process."""
 
     def __init__(self, env: "PythonEnv", seeds: list[int]) -> None:
         self.env, self.seeds, self.thread = env, seeds, threading.current_thread()
@@ -207,7 +213,7 @@ class PythonPool(Pool):
             outcome = _joined(np.concatenate, rows) if len(rows) > 1 else rows[0]
         success = outcome.info["figures"][:, 0]
         self.tells_success = self.tells_success or not np.isnan(success).all()
-        if self.tells_success:  # so an episode that says nothing has failed
+        if self.tells_success:  # an episode that reports nothing then counts as a failure
             success[np.isnan(success)] = 0
         self.latest = outcome
         return outcome
@@ -221,7 +227,7 @@ class PythonPool(Pool):
             self.shares.pop().close()
 
     def suspend(self) -> None:
-        """Closes the environments until the next step, which cuts the episodes under way."""
+        """Closes the environments until the next step, which truncates the running episodes."""
         self.close()
         self.is_suspended = True
 
@@ -231,7 +237,7 @@ class PythonPool(Pool):
             if not self.shares:
                 self.shares = [(Worker if self.env.workers else InProcess)() for _ in parts]
                 self._call("hold", [(Share, self.env)] * len(parts))
-            # Being able to draw slows some tasks, so only a pool of one can, as a video needs.
+            # Rendering support slows some tasks, so only a pool of one, as used for videos, has it.
             rows = self._call("start", [(part.tolist(), len(self.seeds) == 1) for part in parts])
         except BaseException:
             self.close()
@@ -239,7 +245,11 @@ class PythonPool(Pool):
         return _joined(np.concatenate, rows)
 
     def _resume(self) -> Outcome:
-        """The first row where an episode had ended, and elsewhere the latest again, as a last."""
+        """Reopens the environments of a suspended pool, and returns their next time step.
+
+        An environment whose episode had ended gives the first step of a new one. The others repeat
+        their latest observation as the last step of a truncated episode.
+        """
         self.seeds = (
             np.random.default_rng(self.seeds).integers(_MAKING, size=len(self.seeds)).tolist()
         )
@@ -253,7 +263,7 @@ class PythonPool(Pool):
     def _call(self, method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
         shares = self.shares[: len(arguments)]
         if not shares:
-            raise BadInput("These environments have been closed. Start anew, with jaxrl.init.")
+            raise BadInput("These environments have been closed. Start again with jaxrl.init.")
         try:
             for share, given in zip(shares, arguments, strict=True):
                 share.send(method, *given)
@@ -261,7 +271,8 @@ class PythonPool(Pool):
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 kill_busy_workers()
-            if isinstance(shares[0], Worker):  # the others' answers would come out of turn
+            # The other workers' answers would arrive out of order.
+            if isinstance(shares[0], Worker):
                 with contextlib.suppress(Exception):
                     self.close()
             raise
@@ -271,9 +282,9 @@ _POOLS: weakref.WeakSet[PythonPool] = weakref.WeakSet()
 
 
 def with_room(make: Callable[[], Made]) -> Made:
-    """Calls what opens a simulator, and if that fails, once more with all others suspended.
+    """Calls `make` to open a simulator. If that fails, suspends the other pools and tries again.
 
-    Some can be open only once, or only a few times, and nothing but the failure says so.
+    Some simulators allow only one or a few open copies, and the failure is the only sign of that.
     """
     try:
         return make()
@@ -288,12 +299,12 @@ def with_room(make: Callable[[], Made]) -> Made:
 
 
 def _own_pools() -> list[PythonPool]:
-    """The open ones, but for those that another thread opened and may be stepping."""
+    """Returns the open pools, except those that another thread opened and may be stepping."""
     return [pool for pool in _POOLS if pool.shares and pool.thread is threading.current_thread()]
 
 
 class PythonEnv(HostEnv):
-    """Copies of what a factory makes."""
+    """A host environment whose pool holds copies that are made by a factory."""
 
     factory: Factory = opaque()
     rules: Rules = opaque()

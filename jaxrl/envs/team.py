@@ -1,4 +1,4 @@
-"""The base of multi-agent environments, which decides how an episode ends."""
+"""The base class of multi-agent environments, which decides when an episode ends."""
 
 from typing import Any
 
@@ -13,9 +13,14 @@ __all__ = ["TeamEnv"]
 
 
 class TeamEnv(Env):
-    """A base for multi-agent environments. Give `max_steps` to the spec as its `horizon`."""
+    """A base class for multi-agent environments.
 
-    max_steps: int = static(20, "The step limit, which is a true ending.", low=1, high=100_000)
+    A subclass should pass `max_steps` to its `Spec` as the `horizon`.
+    """
+
+    max_steps: int = static(
+        20, "The step limit of an episode, which counts as termination.", low=1, high=100_000
+    )
     done_threshold: int = static(1, "How many agents must be done to end the episode.", low=1)
 
     def outcome(
@@ -27,14 +32,16 @@ class TeamEnv(Env):
         terminal_reward: ArrayLike = 0.0,
         **others: Any,
     ) -> TimeStep:
-        """The row that follows an action.
+        """Builds the `TimeStep` that follows an action.
+
+        The episode terminates once `done_threshold` agents are done or `time` reaches `max_steps`.
 
         Args:
-            reward: [A].
-            time: The steps taken so far, this one included.
-            done: One flag for each agent, or one for all.
-            terminal_reward: [A], added to the reward if the episode ends here.
-            others: `alive`, `action_mask`, `stats` and `labels`, as in `TimeStep`.
+            reward: The reward of each of the A agents, with shape [A].
+            time: The number of steps taken so far, including this one.
+            done: One flag for each agent, or a single flag for all of them.
+            terminal_reward: A reward of shape [A] that is added if the episode ends on this step.
+            others: The fields `alive`, `action_mask`, `stats` and `labels` of `TimeStep`.
         """
         reward, flags = jnp.asarray(reward), jnp.asarray(done, bool)
         if reward.ndim != 1 or flags.shape not in ((), reward.shape):

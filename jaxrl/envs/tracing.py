@@ -1,4 +1,4 @@
-"""A user's function is traced once when it is given, so that what JAX cannot do is named early."""
+"""Traces a user's function as soon as it is given, so that tracing errors are reported early."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,9 +14,9 @@ _USE_JAX = "Use jax.numpy and jax.random in place of NumPy and math, and jnp.whe
 def trace(
     name: str, function: Callable[..., Any], *arguments: Any, fix: str = _USE_JAX
 ) -> tuple[PyTree, list[bool]]:
-    """The shapes of a function's results, and whether it reads each array of its arguments."""
+    """Returns the shapes of a function's results, and whether it reads each of its input arrays."""
     try:
-        # A lambda, because JAX cannot refer weakly to a ufunc of NumPy.
+        # The lambda is needed because JAX cannot hold a weak reference to a NumPy ufunc.
         closed, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arguments)
     except (TypeError, IndexError) as error:  # JAX's tracer errors are of these kinds
         cause = str(error).partition("\n")[0].rstrip(".")

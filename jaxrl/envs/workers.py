@@ -1,7 +1,7 @@
-"""An object in another process, or in this one, whose methods are called by messages.
+"""Calls an object's methods by messages, either in a worker process or in this process.
 
-A worker is a new interpreter. Forking is unsafe beside JAX's threads, and `multiprocessing` would
-run the user's script again in each worker.
+A worker is a new interpreter. Forking is unsafe while JAX's threads run, and `multiprocessing`
+would run the user's script again in each worker.
 """
 
 import contextlib
@@ -17,20 +17,22 @@ from typing import Any
 import cloudpickle
 
 _GRACE = 5.0  # seconds for a worker's environments to close
-# A scheduler sends SIGTERM to every process of a job, and the run needs its workers to stop in good
-# order. A simulator's own processes would inherit SIG_IGN, so a handler that does nothing is set.
+# A scheduler sends SIGTERM to every process of a job, but the run needs its workers in order to
+# stop cleanly. A simulator's own processes would inherit SIG_IGN, so the worker sets a handler that
+# does nothing.
 _START = (
     "import signal, sys; signal.signal(signal.SIGTERM, lambda *_: None); "
     "sys.path[:] = sys.argv[1:]; from jaxrl.envs.workers import serve; serve()"
 )
-# Its input ends with this process, however that ends. It then kills a worker's process group. A
-# thread in the worker could not, if the simulator hangs while it holds the interpreter's lock.
+# The guard's standard input closes when this process ends, however it ends. The guard then kills
+# the worker's process group. A thread in the worker could not do that if the simulator hangs while
+# it holds the interpreter's lock.
 _GUARD = "trap '' TERM; read _; sleep 2; kill -s KILL -- -$0 2>/dev/null"
 _BUSY: set[Any] = set()  # the processes that owe an answer
 
 
 class InProcess:
-    """The message "hold" makes the object, from a class and its arguments."""
+    """Holds an object in this process. The message "hold" makes it from a class and arguments."""
 
     held: Any = None
 
@@ -49,7 +51,10 @@ class InProcess:
 
 
 class Worker:
-    """Like `InProcess`, but it works between `send` and `receive`. It ends with this process."""
+    """Like `InProcess`, but in a worker process, which ends when this process does.
+
+    The worker computes between the calls to `send` and `receive`.
+    """
 
     def __init__(self) -> None:
         self.process: Any = subprocess.Popen(
@@ -57,7 +62,7 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"JAX_PLATFORMS": "cpu"},  # or it might take the accelerator's memory
-            start_new_session=True,  # Ctrl-C is for the run, which stops its workers in good order
+            start_new_session=True,  # only the run gets Ctrl-C, and it stops its workers cleanly
         )
         self.close = weakref.finalize(self, _end, self.process, _guard(self.process))
 
@@ -84,13 +89,16 @@ class Worker:
 
 
 def kill_busy_workers() -> None:
-    """Whoever waits for an answer then gets a `ChildProcessError`. Any thread may call it."""
+    """Kills the workers that owe an answer. Any thread may call this.
+
+    A caller that is waiting for an answer then gets a `ChildProcessError`.
+    """
     for process in list(_BUSY):
         _kill(process)
 
 
 def serve() -> None:
-    """A worker's life."""
+    """Runs the main loop of a worker process."""
     requests, answers = (os.fdopen(os.dup(n), mode) for n, mode in ((0, "rb"), (1, "wb")))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what an environment prints must not be taken for an answer
@@ -108,13 +116,13 @@ def serve() -> None:
 
 
 def _write(pipe: Any, message: Any) -> None:
-    """As bytes within a pickle, so that a message that cannot be loaded is still read whole."""
+    """Writes a message as pickled bytes, so that it is read whole even if it cannot be loaded."""
     pickle.dump(cloudpickle.dumps(message), pipe)
     pipe.flush()
 
 
 def _portable(error: Exception) -> Exception:
-    """The exception itself if it survives pickling, with its traceback as a note."""
+    """Returns the exception, or a stand-in if it cannot be pickled, with a traceback note."""
     text = "".join(traceback.format_exception(error))
     try:
         error = pickle.loads(cloudpickle.dumps(error))
@@ -132,7 +140,7 @@ def _guard(process: Any) -> Any:
 
 
 def _kill(process: Any) -> None:
-    """With the processes that it has started."""
+    """Kills a worker together with the processes that it has started."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
 

@@ -1,4 +1,4 @@
-"""Wrappers that change a task. Each is an environment around another."""
+"""Wrappers that change a task. Each one is an environment that contains another."""
 
 import dataclasses
 import functools
@@ -18,12 +18,12 @@ from jaxrl.types import Env, PyTree, Spec, TimeStep
 
 Play = tuple[PyTree, TimeStep]
 
-# How the labels that describe a step, and not a state, are joined over several steps.
+# These labels describe a step and not a state, so they are combined over a repeated action.
 _STEP_LABELS = {"completed": jnp.logical_or, "events": jnp.logical_or, "follows": jnp.logical_and}
 
 
 class EnvWrapper(Env):
-    """Passes everything on."""
+    """The base class of wrappers. It forwards everything to the wrapped environment."""
 
     env: Env
 
@@ -33,12 +33,12 @@ class EnvWrapper(Env):
 
     @property
     def blank_stats(self) -> dict[str, np.ndarray]:
-        """Those of a host environment: see `HostEnv`."""
+        """The `blank_stats` of a wrapped host environment: see `HostEnv`."""
         return getattr(self.env, "blank_stats", {})
 
     @property
     def is_scarce(self) -> bool:
-        """That of a host environment: see `HostEnv`."""
+        """The `is_scarce` of a wrapped host environment: see `HostEnv`."""
         return getattr(self.env, "is_scarce", False)
 
     @property
@@ -56,7 +56,7 @@ class EnvWrapper(Env):
         return self.env.step(state, action, key, progress)
 
     def inner(self, state: PyTree) -> PyTree:
-        """The wrapped environment's state."""
+        """Returns the wrapped environment's state."""
         return state
 
     def render(self, state: PyTree, extras: PyTree = None) -> np.ndarray:
@@ -67,7 +67,7 @@ class EnvWrapper(Env):
 
 
 class StatefulWrapper(EnvWrapper):
-    """Its state is (the wrapped environment's, its own)."""
+    """A wrapper whose state is the pair (the wrapped environment's state, its own state)."""
 
     def inner(self, state: PyTree) -> PyTree:
         return state[0]
@@ -94,7 +94,7 @@ class TimeLimit(StatefulWrapper):
 
 
 class TerminalLimit(EnvWrapper):
-    """Makes every time limit a true ending, after which nothing is bootstrapped."""
+    """Treats every time limit as termination, so that no value is bootstrapped after it."""
 
     def step(self, state: PyTree, action: Array, key: Array, progress: ArrayLike) -> Play:
         state, timestep = self.env.step(state, action, key, progress)
@@ -102,7 +102,7 @@ class TerminalLimit(EnvWrapper):
 
 
 class ImageLayout(EnvWrapper):
-    """Says where the images have their channels, for shapes that suggest otherwise."""
+    """Declares the channel axis of images, for shapes that would suggest the wrong one."""
 
     channels_first: bool = opaque()
 
@@ -117,7 +117,7 @@ class ImageLayout(EnvWrapper):
 
 
 class TransformReward(EnvWrapper):
-    """Transforms, scales and clips the reward that is learned from. Reports keep the raw one."""
+    """Transforms, scales and clips the reward for learning. Reported returns use the raw reward."""
 
     scale: float = 1.0
     clip: float | None = None
@@ -136,7 +136,7 @@ class TransformReward(EnvWrapper):
     def step(self, state: PyTree, action: Array, key: Array, progress: ArrayLike) -> Play:
         state, timestep = self.env.step(state, action, key, progress)
         reward = timestep.reward
-        if self.function is not None:  # it sees one environment, also of a host's batch
+        if self.function is not None:  # the function sees one environment, even in a host batch
             reward = (jax.vmap(self.function) if self.on_host else self.function)(reward)
         reward = self.scale * jnp.asarray(reward, jnp.float32)
         if self.clip is not None:
@@ -175,11 +175,11 @@ class ActionRepeat(EnvWrapper):
 
 
 class TaskRepeat(ActionRepeat):
-    """The repeat that a task comes with, which the option `action_repeat` replaces."""
+    """A task's built-in action repeat, which the option `action_repeat` replaces."""
 
 
 class FrameStack(StatefulWrapper):
-    """Joins the latest observations on their last axis, or an image's channels, oldest first."""
+    """Stacks the latest observations, oldest first, on their last axis or an image's channels."""
 
     frames: int = opaque()
 
@@ -207,7 +207,7 @@ class FrameStack(StatefulWrapper):
         return (inner, obs), timestep.replace(obs=obs)
 
     def push(self, space: spaces.Space, stack: Array, frame: Array, first: Array | None) -> Array:
-        """The frame replaces the stack's oldest, or all of them where an episode begins."""
+        """Adds a frame and drops the oldest. An episode's first frame fills the whole stack."""
         new, axis = frame if space.shape else frame[..., None], -len(self._copies(space))
         kept = jax.lax.slice_in_dim(stack, new.shape[axis], None, axis=axis)
         joined = jnp.concatenate([kept.astype(new.dtype), new], axis)
@@ -224,7 +224,10 @@ class FrameStack(StatefulWrapper):
 
 
 class StickyActions(StatefulWrapper):
-    """Repeats the previous action with some probability (Machado et al. 2018), except at first."""
+    """Repeats the previous action with some probability (Machado et al. 2018).
+
+    The first action of an episode is never replaced.
+    """
 
     probability: float
 
@@ -243,7 +246,7 @@ class StickyActions(StatefulWrapper):
 
 
 class RandomStarts(EnvWrapper):
-    """Takes up to `most` random actions before each episode. None of them may end it."""
+    """Takes up to `most` random actions before each episode, and undoes any that would end it."""
 
     most: int = opaque()
 
@@ -266,12 +269,12 @@ class RandomStarts(EnvWrapper):
 
 
 def layers(env: Env) -> list[Env]:
-    """From the outermost wrapper, which is next to the agent, to the bare environment."""
+    """Lists the layers of an environment, from the outermost wrapper to the bare environment."""
     return [env, *layers(env.env)] if isinstance(env, EnvWrapper) else [env]
 
 
 def random_action(spec: Spec, key: Array, mask: Array | None) -> Array:
-    """A uniform allowed action, or in a team one for each agent."""
+    """Draws an allowed action uniformly at random, or one for each agent of a team."""
     if spec.agents is None:
         return spaces.sample(spec.action, key, mask)
     keys = jax.random.split(key, spec.agents)

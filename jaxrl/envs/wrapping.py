@@ -1,4 +1,4 @@
-"""The options that put wrappers around an environment."""
+"""The environment options that apply wrappers."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -25,29 +25,39 @@ from jaxrl.types import Env, Spec
 
 
 class Wrapping(Settings):
-    """The options that any environment takes. They wrap it in this order."""
+    """The options that every environment accepts. The wrappers are applied in this order."""
 
     sticky_actions: float | None = traced(
         None, "The probability of repeating the previous action.", low=0, high=1
     )
     action_repeat: int | None = static(
-        None, "Environment steps for each action; none leaves it to the task.", low=1, high=1000
+        None,
+        "Repeat each action for this many environment steps; none keeps the task's default.",
+        low=1,
+        high=1000,
     )
     random_starts: int = static(
         0, "Begin each episode with up to this many random actions.", low=0, high=100_000
     )
     time_limit: int | None = static(
-        None, "Cut episodes after this many actions.", low=1, below=2**31
+        None, "Truncate episodes after this many actions.", low=1, below=2**31
     )
     terminal_limit: bool | None = static(
-        None, "Treat a time limit as a true ending; none leaves it to the task."
+        None,
+        "Treat a time limit as termination, with no bootstrapping; none keeps the task's default.",
     )
-    frame_stack: int = static(1, "Observations joined into one.", low=1, high=1000)
-    reward_scale: float | None = traced(None, "Multiply the rewards that are learned from.")
-    reward_clip: float | None = traced(None, "Clip those rewards to plus or minus this.", above=0)
+    frame_stack: int = static(
+        1, "The number of consecutive observations to stack into one.", low=1, high=1000
+    )
+    reward_scale: float | None = traced(
+        None, "Multiply the rewards that the agent learns from by this factor."
+    )
+    reward_clip: float | None = traced(
+        None, "Clip the rewards that the agent learns from to plus or minus this value.", above=0
+    )
     reward_transform: Callable[[Array], Array] | None = opaque(None)
     image_layout: Literal["auto", "channels-first", "channels-last"] = static(
-        "auto", "Where images have their channels; auto goes by their shape."
+        "auto", "The position of the channel axis in images; auto infers it from their shape."
     )
     worker_processes: int = static(
         0, "Step Gymnasium or PettingZoo environments in this many processes.", low=0, high=1024
@@ -74,7 +84,7 @@ class Wrapping(Settings):
         if env.on_host and env is not given:
             raise BadInput(
                 f"{type(env).__name__} works only on JAX environments. "
-                "Use the host environment's own option for it."
+                "This one runs outside JAX, so use the host environment's own option for it."
             )
         laid_out = ImageLayout(env, self.image_layout == "channels-first")
         if self.image_layout != "auto" and laid_out.spec != env.spec:

@@ -1,8 +1,9 @@
-"""The libraries whose environments go by a prefix, with one adapter for each.
+"""The suites: libraries whose environments are named with a prefix. Each has one adapter.
 
-An adapter's module has `find(name)`, which gives the id; `defaults(id)`, the options; `make(id,
-options)`; and `adapt(object, options, factory)`. If users can register ids, `maker(id)` gives the
-class or function behind one. A module is imported only when it is needed.
+An adapter is a module with four functions. `find(name)` returns the id, `defaults(id)` returns the
+options and their defaults, `make(id, options)` makes an environment, and `adapt(object, options,
+factory)` adapts an existing one. If users can register ids with the library, `maker(id)` returns
+the class or function behind an id. An adapter is imported only when it is needed.
 """
 
 import importlib
@@ -53,7 +54,10 @@ SUITES = {suite.prefix: suite for suite in _ALL}
 
 
 def suite_named(name: str) -> Suite | None:
-    """The suite of PREFIX:ID, unless the prefix is a module of the user's, as in module:factory."""
+    """Returns the suite of PREFIX:ID, or None if the prefix is not a suite's.
+
+    It also returns None if the prefix names a module of the user's, as in module:factory.
+    """
     prefix, colon, _ = name.partition(":")
     if not colon or (suite := SUITES.get(prefix)) is None:
         return None
@@ -64,7 +68,7 @@ def suite_named(name: str) -> Suite | None:
 
 
 def suite_of(env: Any) -> Suite | None:
-    """The suite that an object is an environment of. Its outermost class decides."""
+    """Returns the suite that an environment object belongs to. Its outermost class decides."""
     for cls in type(env).__mro__:
         for suite in _ALL:
             if cls.__module__.startswith(suite.bases):

@@ -1,4 +1,4 @@
-"""Brax."""
+"""The adapter for Brax."""
 
 import warnings
 from typing import Any

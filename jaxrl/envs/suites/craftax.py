@@ -1,4 +1,4 @@
-"""Craftax, which is in gymnax's older style."""
+"""The adapter for Craftax, which uses gymnax's older interface."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ _TILE = 16  # pixels
 
 
 class CraftaxEnv(GymnaxEnv):
-    """It reports the number of "achievements", and each of them as a share of the episodes."""
+    """Reports the number of "achievements", and the fraction of episodes that reach each one."""
 
     def reset(self, key: Array, progress: ArrayLike) -> tuple[PyTree, TimeStep]:
         state, row = super().reset(key, progress)
@@ -33,7 +33,7 @@ class CraftaxEnv(GymnaxEnv):
         self, state: PyTree, action: Array, key: Array, progress: ArrayLike
     ) -> tuple[PyTree, TimeStep]:
         state, row = super().step(state, action, key, progress)
-        # Asked with the clock turned back, it tells a death on the last step from the time limit.
+        # With the clock set to 0, `is_terminal` tells a death on the last step from the time limit.
         died = self.env.is_terminal(state.replace(timestep=0), self.params)
         return state, row.replace(terminated=row.last & died, stats=self._achieved(state))
 
@@ -75,7 +75,7 @@ def _construct(name: str) -> Any:
 
 
 def _game(state: PyTree) -> str:
-    """The package of the classic game or of the full one."""
+    """Returns the name of the package of the classic game or of the full one."""
     return ".".join(type(state).__module__.split(".")[:2])
 
 

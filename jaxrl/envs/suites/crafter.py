@@ -8,8 +8,9 @@ from jax import Array
 def crafter_score(figures: dict[str, Array]) -> Array:
     """The score of Hafner (2022): exp(mean(log(1 + rate))) - 1, with the rates in percent.
 
-    It belongs to all [episodes] together. Each gets the score plus its own first-order effect on
-    it, so their mean is the score, and their spread gives its standard error (the delta method).
+    The rates are success rates, so the score is a property of all the episodes together. The result
+    has one entry for each episode: the score plus that episode's first-order effect on it. The mean
+    of the entries is the score, and their spread gives its standard error (the delta method).
     """
     percent = 100 * jnp.stack([x for name, x in figures.items() if name.startswith("achieved_")], 1)
     rates = percent.mean(0)

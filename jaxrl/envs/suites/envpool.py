@@ -1,4 +1,4 @@
-"""envpool's tasks as jaxrl environments."""
+"""The adapter for envpool."""
 
 import contextlib
 import re
@@ -31,9 +31,9 @@ class Family(NamedTuple):
 
     name: str
     eval_episodes: int
-    defaults: tuple[tuple[str, Any], ...] = ()  # where ours differ from envpool's
+    defaults: tuple[tuple[str, Any], ...] = ()  # jaxrl's defaults, where they differ from envpool's
     channels_first: bool = False
-    keeps_limit: bool = True  # it obeys max_episode_steps; for the others, the pool makes the cut
+    keeps_limit: bool = True  # the tasks obey max_episode_steps; otherwise the pool truncates
     success_lasts: bool = False  # success at any step counts, and not only at the last
 
 
@@ -53,12 +53,13 @@ _OTHER = Family("Other", 16, keeps_limit=False)
 
 # jaxrl sets these itself, or they would break the layout of a batch.
 _RESERVED = re.compile("num_envs|batch_size|max_num_players|.*seed|gym_reset.*|channel_first")
-# Text that can choose a program to run or a place to write, which a config file must not do.
+# These string options can choose a program to run or a place to write, which a config file must not
+# do.
 _LOCATION = re.compile("path|dir|file|args")
 _POSITIVE = re.compile("max_episode_steps|stack_num|frame_skip|noop_max|img_.*")
 _RENAMED = {"reward_clip": "clip_rewards"}  # every jaxrl environment has its own `reward_clip`
 _INFO = ("reward", "terminated", "success", "is_success", "solved", "legal_action_mask")
-_ACHIEVED = "Achievements/"  # Craftax's, which are 100 or 0 at an episode's end
+_ACHIEVED = "Achievements/"  # Craftax's achievements, which are 100 or 0 at an episode's end
 _SUCCESS = ("success", "is_success", "solved")
 
 
@@ -90,7 +91,7 @@ class EnvpoolPool(Pool):
         if self.cut is None:
             return outcome
         if len(due := np.flatnonzero(self.was_cut).astype(np.int32)):
-            # Their step was one past the episode's end, and a reset takes its place.
+            # These environments stepped past the end of the episode, so a reset replaces that step.
             obs, info = self.pool.reset(due)
             fresh, places = Outcome.start(obs, _used(info), len(due)), info["env_id"]
             outcome = jax.tree.map(lambda x, new: _with_rows(x, places, new), outcome, fresh)
@@ -125,8 +126,8 @@ class EnvpoolEnv(HostEnv):
     task: str = opaque()
     family: Family = opaque()
     config: tuple[tuple[str, Any], ...] = opaque()
-    cut: int | None = opaque()  # the time limit, if the pool has to keep it
-    info_names: tuple[str, ...] = opaque()  # the entries of `info` that it has and that are read
+    cut: int | None = opaque()  # the time limit, if the pool has to enforce it
+    info_names: tuple[str, ...] = opaque()  # the entries of the task's `info` that jaxrl reads
 
     @property
     def eval_episodes(self) -> int:
@@ -146,7 +147,7 @@ class EnvpoolEnv(HostEnv):
         return {"success": zero} if succeeds else _achieved(dict.fromkeys(self.info_names, zero))
 
     def open(self, seeds: list[int]) -> Pool:
-        # Being able to draw slows some tasks, so only a pool of one can, as a video needs.
+        # Rendering support slows some tasks, so only a pool of one, as used for videos, has it.
         drawing = {"render_mode": "rgb_array"} if len(seeds) == 1 else {}
         arguments = {"num_envs": len(seeds), "seed": seeds, **drawing, **dict(self.config)}
         if self.family.name == "ViZDoom":
@@ -165,7 +166,7 @@ class EnvpoolEnv(HostEnv):
         shown = {} if mask is None else {"mask": flat_mask(mask, jnp, len(outcome.reward))}
         told = [info[name] for name in _SUCCESS if name in info]
         stats = {"success": jnp.float32(told[0])} if told else _achieved(info)
-        # envpool takes every ending on the last step for a truncation.
+        # envpool reports every ending on the last step as a truncation.
         terminated = outcome.terminated | (outcome.truncated & (info.get("terminated", 0) > 0))
         if self.family.name == "Atari":
             # A lost life ends an episode for learning, but the score runs on to the game's end.
@@ -177,14 +178,14 @@ class EnvpoolEnv(HostEnv):
         return outcome._replace(obs=self.laid_out(obs), terminated=terminated, info=shown), stats
 
     def laid_out(self, obs: Any) -> Any:
-        """[B] of envpool's own observations, as `spec` has them."""
+        """Converts a batch of envpool's observations to the layout of `spec`."""
         if self.family.name == "MiniGrid":
             return minigrid.encode(obs, self.spec.obs)
         return jnp.moveaxis(obs, 1, -1) if self.family.channels_first else obs
 
 
 def find(name: str) -> str:
-    """A task's id; without a version, the latest."""
+    """Returns a task's id. A name without a version gives the latest version."""
     return find_id("envpool", name, _envpool().list_all_envs(), "envpool.list_all_envs()")
 
 
@@ -193,7 +194,7 @@ def defaults(task: str) -> dict[str, Any]:
 
 
 def make(task: str, options: dict[str, Any]) -> EnvpoolEnv:
-    """`options` change its configuration."""
+    """Makes a task. `options` change its envpool configuration."""
     envpool, family = _envpool(), family_of(task)
     config = dict(family.defaults)
     with _explained(task):
@@ -205,7 +206,9 @@ def make(task: str, options: dict[str, Any]) -> EnvpoolEnv:
             config["auto_reset"] = False
         cut = None if family.keeps_limit else config.get("max_episode_steps")
         if cut and cut > (own := known["max_episode_steps"].default) and family.name != "ToyText":
-            raise BadInput(f"{task} ends after {own} steps whatever it is told. Ask for no more.")
+            raise BadInput(
+                f"{task} ends after {own} steps whatever the options say. Lower max_episode_steps."
+            )
         described = envpool.make_spec(task, **config)
         obs_space, action_space = described.observation_space, described.action_space
     if described.config.max_num_players > 1:
@@ -250,7 +253,7 @@ def _options(config: dict[str, Any]) -> dict[str, Setting]:
 
 @contextlib.contextmanager
 def _explained(task: str) -> Iterator[None]:
-    """envpool's own complaints are about the options or about missing system libraries."""
+    """Turns envpool's errors, which are about options or system libraries, into `BadInput`."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered")  # of its own spaces' bounds
@@ -277,7 +280,7 @@ def _with_rows(x: np.ndarray, places: np.ndarray, rows: np.ndarray) -> np.ndarra
 
 
 def _true_bounds(space: Any) -> Any:
-    """For no bounds, envpool gives the smallest and the largest positive float."""
+    """Restores infinite bounds, which envpool gives as the smallest and largest positive float."""
     if not hasattr(space, "low") or space.dtype.kind != "f":
         return space
     unbounded = (space.high >= np.finfo(np.float32).max) & (np.abs(space.low) < 1e-37)

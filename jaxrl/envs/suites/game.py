@@ -1,4 +1,4 @@
-"""What the adapters of JAX suites share: from a suite's own steps to our rows and spec."""
+"""Shared code for the adapters of JAX suites, which builds jaxrl's time steps and spec."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -18,21 +18,21 @@ from jaxrl.types import Env, PyTree, Spec, TimeStep
 
 
 class Row(NamedTuple):
-    """What a game shows after a reset or a step. For a team, all but `last` and `stats` are [A]."""
+    """The result of a reset or a step. For a team, all fields but `last` and `stats` are [A]."""
 
     obs: PyTree
     reward: Any = 0.0
     terminated: Any = False
-    last: Any = False  # for whichever reason
+    last: Any = False  # the episode has ended, by termination or by truncation
     mask: Any = None
-    stats: Mapping[str, Any] = {}  # only those of a step count
+    stats: Mapping[str, Any] = {}  # they are read after a step, and ignored after a reset
     alive: Any = None
     state: Any = None  # the global state, which has no agent axis
     labels: Mapping[str, Any] = {}
 
 
 class Game:
-    """One of a suite's environments. It never resets itself, and it gets legacy keys."""
+    """One environment of a suite. It never resets itself, and it receives legacy uint32 keys."""
 
     action: spaces.Space
     agents: int | None = None
@@ -45,7 +45,7 @@ class Game:
         raise NotImplementedError
 
     def observation_spaces(self, obs: PyTree) -> PyTree:
-        """From the shapes of an observation, since the declared ones are often wrong."""
+        """Infers the spaces from an observation's shapes, since declared ones are often wrong."""
         return boxes(obs)
 
     def draw(self, state: PyTree) -> np.ndarray:
@@ -90,7 +90,7 @@ class GameEnv(Env):
 
 
 def playable(game: Game, limit: int | None = None) -> Env:
-    """The game as one of our environments, whose episodes are truncated after `limit` steps."""
+    """Turns a game into a jaxrl environment, whose episodes are truncated after `limit` steps."""
 
     def start(key: Array) -> tuple[PyTree, Row]:
         state, row = game.start(key)
@@ -111,15 +111,16 @@ def boxes(arrays: PyTree) -> PyTree:
 
 
 def scalars(figures: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries that are single numbers, under names that the loop has no other use for."""
+    """Returns the scalar entries, and renames those whose names the training loop reserves."""
     single = {k: x for k, x in figures.items() if getattr(x, "shape", None) == ()}
     return {RENAMED_STATS.get(name, name): x for name, x in single.items()}
 
 
 def without_wrappers(env: Any, inner: str, unwanted: tuple[type, ...]) -> tuple[Any, list[Any]]:
-    """An environment less the wrappers that reset or batch it, as the loop does, and those.
+    """Removes the wrappers that reset or batch an environment, since the training loop does that.
 
-    `inner` names where a wrapper keeps what it wraps. The given objects stay as they are.
+    It returns the environment and the removed wrappers. `inner` is the attribute in which a wrapper
+    keeps what it wraps. The given objects are not modified.
     """
     if inner not in vars(env):
         return env, []
@@ -130,7 +131,7 @@ def without_wrappers(env: Any, inner: str, unwanted: tuple[type, ...]) -> tuple[
 
 
 def with_attributes(thing: Any, **changes: Any) -> Any:
-    """A shallow copy. `copy.copy` recurses for ever on wrappers that pass on all attributes."""
+    """Makes a shallow copy. `copy.copy` recurses for ever on wrappers that forward attributes."""
     other = object.__new__(type(thing))
     vars(other).update(vars(thing), **changes)
     return other
@@ -138,4 +139,7 @@ def with_attributes(thing: Any, **changes: Any) -> Any:
 
 def no_options(options: Mapping[str, Any]) -> None:
     if options:
-        raise BadInput(f"A finished environment takes no {next(iter(options))}. Make it with that.")
+        raise BadInput(
+            f"An environment that is already made takes no {next(iter(options))}. "
+            "Pass that option when you make it."
+        )

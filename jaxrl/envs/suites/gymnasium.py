@@ -1,4 +1,4 @@
-"""Gymnasium."""
+"""The adapter for Gymnasium."""
 
 import contextlib
 import copy
@@ -28,7 +28,7 @@ from jaxrl.errors import BadInput
 from jaxrl.settings import parse_values
 from jaxrl.types import Spec
 
-# The wrappers that keep running statistics, and the settings that do their work.
+# The wrappers that keep running statistics, and the agent settings that replace them.
 _RUNNING: dict[Any, str] = {
     gymnasium.wrappers.NormalizeObservation: "normalize_observations",
     gymnasium.wrappers.NormalizeReward: "normalize_rewards",
@@ -36,7 +36,11 @@ _RUNNING: dict[Any, str] = {
 
 
 class Solo(Rules):
-    """It plays one step of a sample, to learn whether there are masks and what `info` holds."""
+    """The rules for a single-agent environment.
+
+    It takes one step in a sample environment, to find out whether there are action masks and what
+    `info` holds.
+    """
 
     def __init__(self, sample: gymnasium.Env) -> None:
         self.observations = Observations(sample.observation_space)
@@ -98,7 +102,7 @@ class LastingSuccess(gymnasium.Wrapper):
 
 
 def find(name: str) -> str:
-    """ID or module:ID. Without a version, it is the latest."""
+    """Resolves ID or module:ID. An id without a version gives the latest version."""
     module, colon, task = name.rpartition(":")
     try:
         if module:
@@ -119,16 +123,16 @@ def defaults(name: str) -> dict[str, Any]:
 
 
 def make(name: str, options: dict[str, Any]) -> PythonEnv:
-    """`options` are the constructor's, and `max_episode_steps`."""
+    """Makes an environment. `options` are its constructor's arguments and `max_episode_steps`."""
     try:
         registered, creator = _registration(name)
         parameters = inspect.signature(creator).parameters.values()
         known = {p.name: p.default for p in parameters if p.kind is not p.VAR_KEYWORD}
-        if len(known) < len(parameters):  # it takes any
+        if len(known) < len(parameters):  # it accepts any keyword argument
             known = dict.fromkeys(options.keys() - {"id"}) | known
         arguments = parse_options(known | {"max_episode_steps": None}, options)
         factory = functools.partial(gymnasium.make, registered, **arguments)
-        with blaming(name, {} if ":" in name else options):  # that would be the user's own code
+        with blaming(name, {} if ":" in name else options):  # module:ID is the user's own code
             env = adapt(factory(), {}, factory)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise BadInput(f"Gymnasium cannot make {name}: {error}") from error

@@ -1,4 +1,4 @@
-"""gymnax environments, and those in its older five-value style, as jaxrl environments."""
+"""The adapter for gymnax environments, including those whose `step` returns five values."""
 
 import dataclasses
 import functools
@@ -58,7 +58,7 @@ class GymnaxEnv(Env):
         return _parameters(self.params)
 
     def with_parameters(self, changes: dict[str, Any]) -> "GymnaxEnv":
-        """A copy with other parameters, which may be traced, and the same spec."""
+        """Returns a copy with other parameters, which may be traced, and the same spec."""
         return self.replace(params=_changed(self.params, changes))
 
     def reset(self, key: Array, progress: ArrayLike) -> tuple[PyTree, TimeStep]:
@@ -102,14 +102,14 @@ def from_gymnax(env: Any, params: Any, options: dict[str, Any]) -> GymnaxEnv:
     with jax.ensure_compile_time_eval():
         params = env.default_params if params is None else params
     changes = _parse_options(_parameters(params), options)
-    # Only what is not traced can shape the spaces.
+    # Only options that are not traced can affect the spaces.
     fixed = {k: v for k, v in changes.items() if not isinstance(v, jax.core.Tracer)}
     spec, reports_success = _describe(env, _changed(params, fixed))
     return GymnaxEnv(_changed(params, changes), env, spec, reports_success)
 
 
 def make_gymnax(name: str, options: dict[str, Any]) -> GymnaxEnv:
-    """A registered environment. `options` go to its constructor or its parameters."""
+    """Makes a registered environment. `options` go to its constructor or its parameters."""
     env = _construct(name)
     arguments = _arguments(type(env))
     known = {**_parameters(env.default_params), **arguments}
@@ -126,14 +126,14 @@ def gymnax_names() -> list[str]:
 
 
 def derived_from(params: Any, names: Collection[str]) -> list[str]:
-    """The parameters that follow from any of these."""
+    """Returns the names of the parameters that are computed from any of `names`."""
     if all(cls.__module__ != _CART_POLE for cls in type(params).__mro__):
         return []
     return [name for name, (_, sources) in _DERIVED.items() if set(sources) & set(names)]
 
 
 def _changed(params: Any, changes: dict[str, Any]) -> Any:
-    """`params` with the changes, and with what follows from them unless that is among them."""
+    """Applies the changes to `params`, and recomputes derived parameters that were not given."""
     if not changes:
         return params
     params, derived = dataclasses.replace(params, **changes), {}
@@ -152,7 +152,7 @@ def _gymnax() -> ModuleType:
 
 @functools.cache
 def _construct(name: str, **arguments: Any) -> Any:
-    """Cached, because environments compare by identity and each new one would compile anew."""
+    """Makes an environment once. They compare by identity, so a new one would compile again."""
     with jax.ensure_compile_time_eval():
         return _gymnax().make(name, **arguments)[0]
 
@@ -192,7 +192,7 @@ def _is_bundled(env: Any) -> bool:
 def _has_plain_step(env: Any) -> bool:
     """Whether `step` adds only the reset to `step_env`, so that the reset can be skipped.
 
-    That is so when `step` and `reset` come from a base class that leaves `step_env` to others.
+    That is so when `step` and `reset` come from a base class that leaves `step_env` to subclasses.
     """
     bases = [cls for cls in type(env).__mro__ if {"step", "reset"} & set(vars(cls))]
     if not bases or not {"step", "reset", "step_env", "reset_env"} <= set(vars(bases[0])):
@@ -208,7 +208,7 @@ def _is_out_of_time(state: Any, params: Any) -> Array:
 
 
 def _transition(env: Any, key: Array, state: Any, action: Array, params: Any) -> tuple[Any, ...]:
-    """gymnax's six values, but with the true next observation at an episode's end."""
+    """Returns gymnax's six values, but with the true next observation at an episode's end."""
     if _has_plain_step(env):
         obs, state, reward, done, info = env.step_env(key, state, action, params)
         if hasattr(env, "is_truncated"):
@@ -229,7 +229,7 @@ def _transition(env: Any, key: Array, state: Any, action: Array, params: Any) ->
         }
         if not limits:  # the final observation may be lost, so no ending can be bootstrapped
             return obs, stepped, reward, done, False, info
-        # The same step under a later limit shows what the time limit, and so the reset, has hidden.
+        # Repeating the step with a later time limit shows the observation that the reset hid.
         later = dataclasses.replace(params, **{name: x + 1 for name, x in limits.items()})
         final, _, _, ended, _ = env.step(key, state, action, later)
         truncated = jnp.logical_and(done, jnp.logical_not(ended)).reshape(())
@@ -245,7 +245,10 @@ def _transition(env: Any, key: Array, state: Any, action: Array, params: Any) ->
 
 
 def _describe(env: Any, params: Any) -> tuple[Spec, bool]:
-    """The spec, and whether `info` has "success". Declared dtypes are often wrong: trace them."""
+    """Returns the spec, and whether `info` has "success".
+
+    The dtypes are found by tracing, because the declared ones are often wrong.
+    """
     with jax.ensure_compile_time_eval():
         declared, mask = split_mask(convert_space(env.observation_space(params)))
         actions = Actions.of(env.action_space(params), mask)

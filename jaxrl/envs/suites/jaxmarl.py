@@ -1,4 +1,4 @@
-"""JaxMARL."""
+"""The adapter for JaxMARL."""
 
 import contextlib
 import io
@@ -29,11 +29,12 @@ from jaxrl.types import Env, PyTree
 _BATTLES = {f"SMAX_{name}": scenario for name, scenario in MAP_NAME_TO_SCENARIO.items()}
 _LOGGING = baselines.LogWrapper, baselines.OvercookedV2LogWrapper, baselines.SMAXLogWrapper
 _KITCHENS = environments.Overcooked, environments.OvercookedV2
-_SHAPING = {"shaped_reward": False, "shaping_horizon": 1.0}  # the options that we add to those
+# The options that jaxrl adds to Overcooked.
+_SHAPING = {"shaped_reward": False, "shaping_horizon": 1.0}
 
 
 class Team(game.Game):
-    """Its state is the game's own, and who is alive."""
+    """A JaxMARL game. The state is a pair: the game's own state, and which agents are alive."""
 
     def __init__(self, env: Any) -> None:
         self.env, self.agents = env, len(env.agents)
@@ -97,7 +98,7 @@ class Team(game.Game):
 
 
 class Battle(Team):
-    """SMAX, in which a fallen unit still shares what its side earns."""
+    """SMAX, in which a dead unit still shares the rewards of its side."""
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
@@ -111,14 +112,14 @@ class Battle(Team):
 
 
 class Coins(Team):
-    """The coin game, which nothing but its two clocks can end."""
+    """The coin game, whose episodes end only at its two time limits."""
 
     def _is_cut(self, row: Row, state: PyTree) -> Array:
         return jnp.array(True)
 
 
 class Riddle(Team):
-    """The switch riddle, in which an answer is paid and is final, even on the last day."""
+    """The switch riddle, in which an answer is rewarded and terminates, even on the last day."""
 
     def _is_cut(self, row: Row, state: PyTree) -> Array:
         return super()._is_cut(row, state) & (row.reward == 0)
@@ -131,7 +132,7 @@ class Navigation(Team):
         return super()._is_cut(row, state) & ~(state.goal_reached | state.move_term)
 
     def _masks(self, state: PyTree) -> None:
-        """All actions are allowed. Its own mask has the shape of a continuous action."""
+        """Allows all actions. JaxNav's own mask has the shape of a continuous action."""
 
 
 class Body(Team):
@@ -148,7 +149,7 @@ class Body(Team):
 
 
 class Kitchen(Team):
-    """Overcooked, whose rows carry its shaped reward as a label."""
+    """Overcooked, whose time steps carry its shaped reward as a label."""
 
     def _seen(self, obs: Any, state: PyTree, info: Any) -> Row:
         shaped = self.roster.gather(info.get("shaped_reward", {}), jnp.float32, jnp)
@@ -156,7 +157,7 @@ class Kitchen(Team):
 
 
 class ShapedReward(TransformReward):
-    """Adds that label to the reward that is learned from, less and less up to `horizon`."""
+    """Adds the shaped reward for learning, with a weight that falls to 0 at progress `horizon`."""
 
     horizon: float = 1.0
 

@@ -1,4 +1,4 @@
-"""Pictures of JaxMARL's games, each of which has a viewer of its own kind."""
+"""Renders JaxMARL's games, each of which has a different kind of viewer."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ def picture(env: Any, state: PyTree) -> np.ndarray:
 
 
 def _discs(places: Any, radii: Any, colours: Any, width: Any, height: Any) -> np.ndarray:
-    """The viewers of MPE and SMAX draw much the same, but need pyplot and a whole episode."""
+    """Draws discs, much like the viewers of MPE and SMAX, which need pyplot and a whole episode."""
     canvas = FigureCanvasAgg(Figure((4, 4)))
     axes = canvas.figure.add_axes((0, 0, 1, 1), xlim=width, ylim=height, xticks=[], yticks=[])
     for place, radius, colour in zip(np.asarray(places), radii, colours, strict=True):

@@ -1,4 +1,7 @@
-"""Jumanji. A game for several agents has one controller here, which gets their summed reward."""
+"""The adapter for Jumanji.
+
+In a multi-agent game, one policy controls all the agents and receives their summed reward.
+"""
 
 import warnings
 from typing import Any
@@ -84,8 +87,10 @@ def adapt(env: Any, options: dict[str, Any], factory: Any = None) -> Env:
     game.no_options(options)
     env = game.without_wrappers(env, "_env", _LOOPING)[0]
     limit = vars(env.unwrapped).get("time_limit")
-    # Most games report their time limit as a true ending. Given a step more, they do not.
-    if limit is None or type(env.unwrapped).__name__ == "SearchAndRescue":  # its reward reads it
+    # Most games report their time limit as termination. So the game's own limit is raised by one
+    # step, and jaxrl truncates the episode instead.
+    # Its reward uses the limit.
+    if limit is None or type(env.unwrapped).__name__ == "SearchAndRescue":
         return game.playable(Jumanji(env))
     return game.playable(Jumanji(_with_limit(env, limit + 1)), limit)
 
@@ -101,7 +106,7 @@ def _with_limit(env: Any, limit: int) -> Any:
 
 
 def _entries(spec: Any) -> Any:
-    """Nested dicts of the arrays' specs."""
+    """Returns the specs of the arrays as nested dicts."""
     if isinstance(spec, specs.Array):
         return spec
     return {name: _entries(part) for name, part in spec._specs.items()}

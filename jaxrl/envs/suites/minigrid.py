@@ -1,4 +1,4 @@
-"""MiniGrid's and BabyAI's observations, as networks can use them. It all runs on the device."""
+"""Encodes MiniGrid's and BabyAI's observations for a network. All of it runs on the device."""
 
 import re
 
@@ -32,7 +32,7 @@ def observation_spaces(task: str, spaces: PyTree) -> PyTree:
 
 
 def encode(obs: PyTree, spaces: PyTree) -> PyTree:
-    """[B] observations with each cell's three codes as one-hot planes, and the text as words."""
+    """Encodes a batch: each cell's three codes become one-hot planes, and the text word ids."""
     planes = [jax.nn.one_hot(obs["image"][..., i], n, dtype=bool) for i, n in enumerate(_CODES)]
     mission = jax.vmap(tokenize, (0, None))(obs["mission"], spaces["mission"].shape[0])
     return {**obs, "image": jnp.concatenate(planes, -1), "mission": mission}

@@ -1,4 +1,4 @@
-"""Navix."""
+"""The adapter for Navix."""
 
 from typing import Any
 

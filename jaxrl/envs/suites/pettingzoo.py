@@ -1,4 +1,4 @@
-"""PettingZoo's parallel environments."""
+"""The adapter for PettingZoo's parallel environments."""
 
 import contextlib
 import copy
@@ -32,7 +32,10 @@ from jaxrl.types import Spec
 
 
 class Parallel(Rules):
-    """An episode lasts while any agent is in it. One that is not sees zeros, and earns nothing."""
+    """The rules for a parallel environment, whose episode lasts while any agent is active.
+
+    An inactive agent observes zeros and receives no reward.
+    """
 
     def __init__(self, sample: Any) -> None:
         names = sample.possible_agents
@@ -89,7 +92,7 @@ class Parallel(Rules):
 
 
 def find(name: str) -> str:
-    """A registered id, which may be written as a module is, or without its family."""
+    """Returns the registered id. The name may be written like a module, or omit its family."""
     ids = _registry()
     family, _, game = re.sub(r"_v(\d+)$", r"-v\1", name.replace(".", "/")).rpartition("/")
     if not family or family == "mpe2":
@@ -120,7 +123,7 @@ def make(name: str, options: dict[str, Any]) -> PythonEnv:
 
 
 def adapt(sample: Any, options: dict[str, Any], factory: Factory | None = None) -> PythonEnv:
-    """Adapts a factory, given one environment that it made; or makes copies of an environment."""
+    """Adapts a factory, given one environment that it made. With no factory, copies `sample`."""
     parse_values({}, options, "environment option")
     if not isinstance(sample, pettingzoo.ParallelEnv):
         raise BadInput(

@@ -1,4 +1,4 @@
-"""What Brax and MuJoCo Playground share: a `State` that holds the row, and Brax's wrappers."""
+"""Shared code for Brax and MuJoCo Playground, which have a similar `State` and Brax's wrappers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -48,7 +48,7 @@ class Physics(Game):
 
 
 class OneModel:
-    """One environment out of the batch that a `randomization_fn` made, drawn for each episode."""
+    """One environment that draws each episode's model from a `randomization_fn`'s batch."""
 
     def __init__(self, batch: Any) -> None:
         self.batch, self.action_size = batch, batch.action_size
@@ -88,7 +88,10 @@ def _unbatched(env: Any) -> Any:
 
 
 def unwrapped(env: Any, length: int, repeat: int, *others: type) -> tuple[Any, int, int]:
-    """The environment without what the loop does itself, its episodes' length and action repeat."""
+    """Removes the wrappers whose work the training loop does.
+
+    It returns the environment, its episode length and its action repeat.
+    """
     env, removed = without_wrappers(env, "env", (*_LOOPING, training.VmapWrapper, *others))
     for wrapper in removed:
         if isinstance(wrapper, training.EpisodeWrapper):
@@ -97,6 +100,6 @@ def unwrapped(env: Any, length: int, repeat: int, *others: type) -> tuple[Any, i
 
 
 def episodic(game: Physics, length: int, repeat: int) -> Env:
-    """`length` counts the simulator's steps, as in Brax."""
+    """Adds the time limit and action repeat. `length` counts the simulator's steps, as in Brax."""
     env = playable(game, length)
     return TaskRepeat(env, repeat) if repeat > 1 else env

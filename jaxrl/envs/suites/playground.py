@@ -1,4 +1,4 @@
-"""MuJoCo Playground, on the JAX backend of MJX."""
+"""The adapter for MuJoCo Playground, on the JAX backend of MJX."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -19,7 +19,7 @@ def find(name: str) -> str:
 
 
 def defaults(name: str) -> dict[str, Any]:
-    """Its configuration, with a dot before each nested name."""
+    """Returns the task's configuration, with nested names joined by dots."""
     options = dict(_flattened(registry.get_default_config(name).to_dict()))
     options |= _BACKEND if "impl" in options else {}  # a task without it is on JAX already
     return {option: x for option, x in options.items() if not option.startswith("vision")}

@@ -1,4 +1,4 @@
-"""XLand-MiniGrid."""
+"""The adapter for XLand-MiniGrid."""
 
 import dataclasses
 from typing import Any

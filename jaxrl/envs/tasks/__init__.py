@@ -1,4 +1,4 @@
-"""Our own environments, in pure JAX."""
+"""jaxrl's built-in environments, which are written in pure JAX."""
 
 from jaxrl.envs.tasks import minipacman
 from jaxrl.envs.tasks.key_door import KeyDoor
@@ -10,7 +10,7 @@ from jaxrl.envs.tasks.traffic_junction import TRAFFIC_JUNCTION
 from jaxrl.envs.tasks.word_room import WordRoom
 from jaxrl.types import Env
 
-# Each name, with the options that it stands for.
+# Each name maps to an environment that has the options of that task.
 TASKS: dict[str, Env] = {
     **PREDATOR_PREY,
     **TRAFFIC_JUNCTION,

@@ -27,10 +27,10 @@ class State(NamedTuple):
 
 
 class KeyDoor(Env):
-    """The key in the first room opens the door to the second, where the goal pays 1."""
+    """A key in the first room opens the door to the second, where the goal gives a reward of 1."""
 
-    room: int = static(5, "The side of each square room.", low=2, high=100)
-    max_steps: int = static(100, "The time limit.", low=1, below=2**31)
+    room: int = static(5, "The side length of each square room, in cells.", low=2, high=100)
+    max_steps: int = static(100, "The time limit of an episode, in steps.", low=1, below=2**31)
 
     @property
     def spec(self) -> Spec:
@@ -71,7 +71,10 @@ class KeyDoor(Env):
         return enlarge(cells)
 
     def _observe(self, state: State) -> Array:
-        """The agent in the whole grid, the key and the goal each in its room, and `has_key`."""
+        """Returns the one-hot positions of the agent, the key and the goal, and then `has_key`.
+
+        The agent's position is in the whole grid, and the other two are within their rooms.
+        """
 
         def one_hot(cell: Array, left: int, width: int) -> Array:
             return cell[0] * width + cell[1] - left == jnp.arange(self.room * width)

@@ -1,4 +1,4 @@
-"""The two built-in module libraries, whose right compositions are known."""
+"""The two built-in module libraries, whose correct compositions are known."""
 
 import flax.linen as nn
 import jax
@@ -27,7 +27,7 @@ def swap(x: Array) -> Array:
 
 
 def residues(key: Array, count: int) -> tuple[Array, Array]:
-    """Vectors modulo 7, and what the modules 1, 0, 2 make of them."""
+    """Draws vectors modulo 7, labelled with the result of applying the modules 1, 0 and 2."""
     x = jax.random.randint(key, (count, _ENTRIES), 0, _MODULUS, jnp.int32)
     return x, double(rotate(increment(x)))
 

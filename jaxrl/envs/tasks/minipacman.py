@@ -20,7 +20,7 @@ Mode = Literal["regular", "avoid", "hunt", "ambush", "rush"]
 
 EMPTY, WALL, FOOD, PILL, PLAYER, GHOST, EDIBLE_GHOST = range(7)
 PALETTE = ((0, 0, 0), (1, 1, 1), (0, 0, 1), (0, 1, 1), (0, 1, 0), (1, 0, 0), (1, 1, 0))
-# For a step, and then for each event: food, pill, ghost eaten, death.
+# The reward for each step, and then for each event: food, pill, ghost eaten, death.
 REWARDS: dict[Mode, tuple[float, ...]] = {
     "regular": (0, 1, 2, 5, 0),
     "avoid": (0.1, -0.1, -5, -10, -20),
@@ -37,7 +37,7 @@ _EXTRA_WALLS = ((1, 6), (2, 3), (2, 9), (3, 4), (4, 7), (5, 2), (6, 5), (6, 7), 
 
 
 class Game(NamedTuple):
-    """Cells are (row, column)."""
+    """The state of a game. Cells are (row, column)."""
 
     player: Array  # [2]
     food: Array  # [rows, columns]
@@ -85,12 +85,15 @@ def _neighbours(cells: np.ndarray) -> np.ndarray:
 class MiniPacman(Env):
     """Eat food, pills and ghosts in a maze, seen at one pixel for each cell."""
 
-    mode: Mode = static("regular", "What is rewarded, and what ends a level.")
+    mode: Mode = static("regular", "The reward scheme, which also decides what ends a level.")
     rows: int = static(15, "The maze's height, which must be odd.", low=5, high=99)
     columns: int = static(19, "The maze's width, which must be odd.", low=5, high=99)
-    max_steps: int = static(1000, "Episodes are truncated after this.", low=1, below=2**31)
+    max_steps: int = static(1000, "Truncate episodes after this many steps.", low=1, below=2**31)
     level_steps: int | None = static(
-        None, "A level also ends after this; none is 128 in avoid, else never.", low=1, below=2**31
+        None,
+        "Also end a level after this many steps; none is 128 in avoid mode, otherwise no limit.",
+        low=1,
+        below=2**31,
     )
 
     @property
@@ -163,7 +166,7 @@ class MiniPacman(Env):
         )
 
     def _move_player(self, game: Game, action: Array) -> tuple[Game, Array, Array]:
-        """Also returns whether it ate food, and whether a pill."""
+        """Moves the player. Also returns whether it ate food, and whether it ate a pill."""
         target = game.player + jnp.asarray(MOVES)[action]
         player = jnp.where(self._is_free(target), target, game.player)
         here = self._marked(player[None], jnp.ones(1, bool))
@@ -177,7 +180,7 @@ class MiniPacman(Env):
         return moved, (game.food & here).any(), pill.any()
 
     def _move_ghosts(self, game: Game, key: Array) -> tuple[Game, Array]:
-        """Ghosts take turns until one meets the player. Also returns whether one did."""
+        """Moves the ghosts in turn until one meets the player. Also returns whether one did."""
         moving, wandering, turning = jax.random.uniform(key, (3, MAX_GHOSTS))
         probability = (0.4 + 0.1 * game.level) * jnp.where(game.power > 0, 0.5, 1)
         moves = (moving < probability) & (game.ghosts != game.player).any(-1)
@@ -193,7 +196,7 @@ class MiniPacman(Env):
         return moved, met.any()
 
     def _headings(self, game: Game, wanders: Array, draws: Array) -> Array:
-        """[MAX_GHOSTS]: the way that each ghost goes if it moves."""
+        """Returns [MAX_GHOSTS] headings: the direction that each ghost takes if it moves."""
         ways, current = jnp.arange(len(HEADINGS)), game.headings[:, None]
         exits = self._is_free(game.ghosts[:, None] + HEADINGS)  # [MAX_GHOSTS, ways]
         allowed = exits & (ways != (current + 2) % len(HEADINGS))

@@ -1,4 +1,4 @@
-"""Architecture search as a task: name modules one by one, then STOP and be paid the accuracy."""
+"""Architecture search as a task: choose modules one by one, then STOP to receive the accuracy."""
 
 import dataclasses
 from collections.abc import Callable
@@ -54,7 +54,7 @@ class Draft(NamedTuple):
 
     composition: Array  # [max_length]; padded with STOP
     choices: Array  # how many have been made
-    library: Persistent  # the weights and their optimiser's state, if there are any
+    library: Persistent  # the parameters and their optimiser's state, if there are any
 
 
 def _unchanged(x: Array) -> Array:
@@ -62,15 +62,17 @@ def _unchanged(x: Array) -> Array:
 
 
 class ModuleLibrary(Env):
-    """The decision process. Action i appends module i, and the last action is STOP."""
+    """The base of module libraries. Action i appends module i, and the last action is STOP."""
 
     modules: tuple[Layer, ...] = opaque()  # each keeps the shape and type of its input
-    validation: Data = opaque()  # what the reward is measured on
+    validation: Data = opaque()  # the data that the reward is measured on
     stem: Layer = opaque(_unchanged)
     head: Layer = opaque(_unchanged)
-    max_length: int = static(8, "The most choices in an episode, STOP included.", low=1, high=256)
+    max_length: int = static(
+        8, "The maximum number of choices in an episode, including STOP.", low=1, high=256
+    )
     validation_size: int = static(
-        256, "The examples that the reward is measured on.", low=1, high=1_000_000
+        256, "The number of examples that the reward is measured on.", low=1, high=1_000_000
     )
 
     @property
@@ -97,7 +99,10 @@ class ModuleLibrary(Env):
     def pay(
         self, library: PyTree, composition: Array, stops: Array, key: Array
     ) -> tuple[PyTree, Array]:
-        """The library and the reward after a choice. Unless it `stops`, the same library and 0."""
+        """Returns the library and the reward after a choice.
+
+        Unless `stops` is true, the library is unchanged and the reward is 0.
+        """
         raise NotImplementedError
 
     def reset(self, key: Array, progress: ArrayLike) -> tuple[Draft, TimeStep]:
@@ -110,9 +115,9 @@ class ModuleLibrary(Env):
         self, state: Draft, action: Array, key: Array, progress: ArrayLike
     ) -> tuple[Draft, TimeStep]:
         composition, choices = state.composition.at[state.choices].set(action), state.choices + 1
-        # The loop steps padding too and discards the result, so that must not cost any training.
+        # The loop also runs padding steps and discards their results, so they must not train.
         stops = (action == self.stop) & ~self._stopped(state) & (choices <= self.max_length)
-        # The last place holds STOP in every episode that is paid.
+        # In every episode that receives a reward, the last position holds STOP.
         library, reward = self.pay(state.library.value, composition[:-1], stops, key)
         obs = jax.nn.one_hot(action, self.stop + 1, dtype=jnp.float32)
         over = stops | (choices >= self.max_length)
@@ -128,7 +133,10 @@ class ModuleLibrary(Env):
 
 
 class FrozenLibrary(ModuleLibrary):
-    """Plain functions. STOP pays the share of outputs that equal their labels, on fixed inputs."""
+    """A library of plain functions, which are not trained.
+
+    The reward for STOP is the fraction of outputs that equal their labels, on fixed inputs.
+    """
 
     def initial_library(self, key: Array) -> PyTree:
         if any(isinstance(layer, nn.Module) for layer in (self.stem, *self.modules, self.head)):
@@ -144,19 +152,20 @@ class FrozenLibrary(ModuleLibrary):
 
 
 class TrainableLibrary(ModuleLibrary):
-    """Modules with weights, which persist. STOP trains the composed classifier, then pays.
+    """A library of trainable modules, whose parameters persist across episodes.
 
-    The head gives logits [batch, ..., classes], and labels are integers [batch, ...]. Each place in
-    `modules` has its own weights, so a module that is listed twice is two copies.
+    STOP trains the composed classifier, and then gives its accuracy as the reward. The head outputs
+    logits [batch, ..., classes], and labels are integers [batch, ...]. Each entry of `modules` has
+    its own parameters, so a module that is listed twice is two independent copies.
     """
 
     training: Data | None = opaque(None)
     validation_size: int = inherited(ModuleLibrary, "validation_size", 640)
-    train_steps: int = static(21, "SGD steps on each STOP.", low=1, high=100_000)
-    batch_size: int = static(64, "The examples in each of those steps.", low=1, high=100_000)
-    learning_rate: float = traced(0.1, "The modules' step size.", low=0)
-    momentum: float = traced(0.5, "The modules' momentum.", low=0, below=1)
-    max_grad_norm: float = traced(1.0, "Limit on the norm of the modules' gradient.", above=0)
+    train_steps: int = static(21, "The number of SGD steps after each STOP.", low=1, high=100_000)
+    batch_size: int = static(64, "The number of examples in each SGD step.", low=1, high=100_000)
+    learning_rate: float = traced(0.1, "The learning rate of the modules.", low=0)
+    momentum: float = traced(0.5, "The momentum of the modules' SGD.", low=0, below=1)
+    max_grad_norm: float = traced(1.0, "Clip the modules' gradient to this global norm.", above=0)
 
     def initial_library(self, key: Array) -> Model:
         if self.training is None or (
@@ -218,7 +227,7 @@ class TrainableLibrary(ModuleLibrary):
         return optax.flatten(optax.chain(clip, optax.sgd(self.learning_rate, self.momentum)))
 
     def _in_use(self, model: Model, composition: Array) -> Model:
-        """Flags the weights that train, lest the others drift on their old momentum."""
+        """Marks the parameters in use, so that the others do not drift on their old momentum."""
         layers = [True, *((composition == index).any() for index in range(self.stop)), True]
         used = jax.tree.broadcast(layers, model.params)
         flat = ravel_pytree(jax.tree.map(jnp.full_like, model.params, used))[0] > 0
@@ -229,7 +238,7 @@ class TrainableLibrary(ModuleLibrary):
 def _train_if_stopping(
     env: TrainableLibrary, model: Model, composition: Array, stops: Array, key: Array
 ) -> tuple[Model, Array]:
-    """Environments take turns, since a plain vmap would train every module on every step."""
+    """Trains one environment at a time. A plain vmap would train every module on every step."""
     return jax.lax.cond(
         stops,
         lambda: env.train_and_score(model, composition, key),
@@ -238,7 +247,10 @@ def _train_if_stopping(
 
 
 def _compose(layers: list[Any], composition: Array, inputs: Array) -> Array:
-    """Of [stem, *modules, head], applies stem, chosen modules and head. STOP is the identity."""
+    """Applies the stem, the chosen modules and the head, given as [stem, *modules, head].
+
+    STOP acts as the identity.
+    """
     stem, *modules, head = layers
     x = stem(inputs)
     for index, module in enumerate(modules):
@@ -259,7 +271,7 @@ def _compose(layers: list[Any], composition: Array, inputs: Array) -> Array:
 
 
 def _check_labels(data: Data, key: Array, logits: tuple[int, ...]) -> None:
-    """`logits` is the shape of the head's output for one example."""
+    """Checks the labels against `logits`, the shape of the head's output for one example."""
     labels = jax.eval_shape(lambda: data(key, 1))[1]
     if labels.shape != logits[:-1] or not jnp.issubdtype(labels.dtype, jnp.integer):
         raise BadInput(

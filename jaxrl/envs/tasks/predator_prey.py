@@ -28,14 +28,18 @@ class Hunt(NamedTuple):
 class PredatorPrey(TeamEnv):
     """Short-sighted predators search a grid for a prey that does not move."""
 
-    size: int = static(5, "The side of the grid.", low=2, high=1000)
+    size: int = static(5, "The side length of the grid, in cells.", low=2, high=1000)
     predators: int = static(3, "How many predators there are.", low=1, high=1000)
     vision: int = static(0, "How many cells an agent sees in each direction.", low=0, high=20)
     mode: Literal["mixed", "cooperative", "competitive"] = static(
-        "mixed", "A predator on the prey gets nothing, more with company, or less with company."
+        "mixed",
+        "A predator on the prey receives no reward (mixed), or a reward that rises (cooperative) "
+        "or falls (competitive) with the number of predators there.",
     )
-    enemy_comm: bool = static(False, "Make the prey the last agent, which can talk but not move.")
-    no_stay: bool = static(False, "Drop the action that stays in place.")
+    enemy_comm: bool = static(
+        False, "Make the prey the last agent, which can communicate but not move."
+    )
+    no_stay: bool = static(False, "Remove the action that stays in place.")
 
     @property
     def agents(self) -> int:
@@ -102,13 +106,13 @@ class PredatorPrey(TeamEnv):
         return {"cells": ids, "counts": jnp.stack(counts, -1)}
 
     def _stats(self, rewards: Array, success: Array) -> dict[str, Array]:
-        """The reported return is the predators' alone."""
+        """Returns the stats. The reported return counts only the predators' rewards."""
         stats = {"reward": rewards.mean()}
         return stats if self.mode == "competitive" else stats | {"success": success}
 
 
 def _distinct(key: Array, count: int, total: int) -> Array:
-    """Different uniform integers below `total`, as a Lehmer code, which needs no sort."""
+    """Draws distinct uniform integers below `total` from a Lehmer code, which needs no sort."""
     order = jnp.arange(count)
 
     def skip_taken(step: Array, picks: Array) -> Array:

@@ -58,7 +58,7 @@ def _drive(
     turns: int,
     wanted: Cell | None = None,
 ) -> Iterator[list[Cell]]:
-    """Every way to finish `route`: straight before right before left at each junction."""
+    """Yields every way to finish `route`. At a junction, the order is straight, right, left."""
     here = _headings(lanes, route[-1])
     if wanted in here:
         heading, wanted = wanted, None

@@ -24,14 +24,20 @@ class Walker(NamedTuple):
 
 
 class SparseGrid(Env):
-    """Walk from the top left corner to the bottom right one, which pays 1 and ends the episode."""
+    """Walk from the top left corner to the bottom right one.
 
-    size: int = static(12, "The side of the grid.", low=2, high=256)
+    Arriving gives a reward of 1 and ends the episode.
+    """
+
+    size: int = static(12, "The side length of the grid, in cells.", low=2, high=256)
     max_steps: int | None = static(
-        None, "The time limit; none allows only the shortest paths.", low=1, below=2**31
+        None,
+        "The time limit in steps; none leaves time only for the shortest paths.",
+        low=1,
+        below=2**31,
     )
     noise: int = static(
-        0, "Fresh random numbers appended to each observation.", low=0, high=100_000
+        0, "How many new random numbers to append to each observation.", low=0, high=100_000
     )
 
     @property

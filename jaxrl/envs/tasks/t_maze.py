@@ -21,15 +21,20 @@ _WALL, _FLOOR, _PAYING, _AGENT = (45, 50, 60), (235, 235, 230), (90, 190, 110), 
 class State(NamedTuple):
     height: Array  # up the stem, from 0
     side: Array  # along the arms; negative is left
-    paying_side: Array  # the arm end that pays
+    paying_side: Array  # the end of the arm that gives the reward
     time: Array
 
 
 class TMaze(Env):
-    """One arm's end pays 1 for the whole episode. Either end leads back to the start."""
+    """A T-maze in which the end of one arm gives a reward of 1, the same arm for a whole episode.
 
-    stem: int = static(10, "The cells of the stem, the junction included.", low=1, high=1000)
-    max_steps: int = static(200, "The length of an episode.", low=1, below=2**31)
+    Reaching the end of either arm returns the agent to the start.
+    """
+
+    stem: int = static(
+        10, "The length of the stem in cells, including the junction.", low=1, high=1000
+    )
+    max_steps: int = static(200, "The length of an episode, in steps.", low=1, below=2**31)
 
     @property
     def spec(self) -> Spec:
@@ -60,7 +65,10 @@ class TMaze(Env):
         return enlarge(cells)
 
     def _observe(self, state: State, action: ArrayLike, reward: ArrayLike) -> Array:
-        """The cell (the stem, then the arms from left to right), the action and its reward."""
+        """Returns the one-hot cell, the one-hot last action, and its reward.
+
+        The cells are numbered along the stem, and then along the arms from left to right.
+        """
         in_arms = self.stem + _ARM + state.side - (state.side > 0)
         cell = jnp.where(state.side == 0, state.height, in_arms)
         parts = cell == jnp.arange(self.stem + 2 * _ARM), action == jnp.arange(4), reward

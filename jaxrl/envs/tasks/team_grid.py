@@ -1,4 +1,4 @@
-"""What a team on a grid sees, and a picture of it. Cells are (row, column)."""
+"""Observations and rendering for a team on a grid. Cells are (row, column)."""
 
 from collections.abc import Sequence
 

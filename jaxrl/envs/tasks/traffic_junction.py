@@ -21,7 +21,7 @@ _DRIVING, _BRAKING, _CRASHED = (60, 110, 190), (45, 50, 60), (215, 50, 50)
 
 
 class Traffic(NamedTuple):
-    """[A] each, but for the last two."""
+    """The state of an episode. Each field is [A], except for the last two."""
 
     alive: Array
     route: Array
@@ -35,15 +35,32 @@ class Traffic(NamedTuple):
 class TrafficJunction(TeamEnv):
     """Cars that cannot see each other advance (0) or brake (1) along fixed routes."""
 
-    layout: Layout = static("easy", "The map: one crossing, one junction, or four.")
+    layout: Layout = static(
+        "easy", "The map: one crossing (easy), one junction (medium) or four junctions (hard)."
+    )
     cars: int = static(5, "How many cars can be on the road at once.", low=1, high=1000)
     vision: int = static(0, "How many cells a car sees in each direction.", low=0, high=20)
-    add_rate_start: float = traced(0.1, "An entry's first chance of adding a car.", low=0, high=1)
-    add_rate: float = traced(0.3, "That chance in the end, and in evaluation.", low=0, high=1)
-    curriculum_start: float = traced(
-        0.125, "The share of training after which the rate begins to rise.", low=0, high=1
+    add_rate_start: float = traced(
+        0.1,
+        "The probability that an entry adds a car on a step, at the start of training.",
+        low=0,
+        high=1,
     )
-    curriculum_end: float = traced(0.625, "The share by which it has risen.", low=0, high=1)
+    add_rate: float = traced(
+        0.3,
+        "The probability of adding a car after the curriculum, and in evaluation.",
+        low=0,
+        high=1,
+    )
+    curriculum_start: float = traced(
+        0.125, "The fraction of training after which the add rate begins to rise.", low=0, high=1
+    )
+    curriculum_end: float = traced(
+        0.625,
+        "The fraction of training at which the add rate reaches its final value.",
+        low=0,
+        high=1,
+    )
     reset_slots: bool = static(False, "Hide the previous car's last action from a new car.")
 
     @property
@@ -57,7 +74,7 @@ class TrafficJunction(TeamEnv):
         return Spec(obs, Discrete(2), agents=self.cars, horizon=self.max_steps)
 
     def rate_at(self, progress: ArrayLike) -> Array:
-        """The add rate, which moves in steps of 0.01."""
+        """Returns the probability of adding a car at this progress. It changes in steps of 0.01."""
         span = jnp.maximum(self.curriculum_end - self.curriculum_start, 1e-9)
         risen = jnp.clip((progress - self.curriculum_start) / span, 0, 1)
         # The margin keeps rounding error from losing a whole step.

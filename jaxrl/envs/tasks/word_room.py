@@ -55,14 +55,21 @@ class Room(NamedTuple):
 class WordRoom(Env):
     """Walk to the object that an instruction such as "green ball" names."""
 
-    objects: int = static(2, "Objects in the room: 2 or 4.", low=2, high=4)
-    words: Literal["both", "colour", "shape"] = static("both", "What the instruction names.")
-    split: Literal["train", "held-out"] = static(
-        "train", "Whether the target is one of the six pairs that training never shows."
+    objects: int = static(2, "The number of objects in the room: 2 or 4.", low=2, high=4)
+    words: Literal["both", "colour", "shape"] = static(
+        "both", "Which properties of the target the instruction names."
     )
-    swap_instruction: bool = static(False, "A control: give another episode's instruction.")
-    size: int = static(32, "The side of the picture, in pixels.", low=16, high=512)
-    wrong_reward: float = traced(-0.2, "The reward for touching another object.", high=0)
+    split: Literal["train", "held-out"] = static(
+        "train",
+        "With held-out, the target is one of six colour-shape pairs that training never shows.",
+    )
+    swap_instruction: bool = static(
+        False, "Give the instruction of another episode, as a control experiment."
+    )
+    size: int = static(32, "The side length of the image, in pixels.", low=16, high=512)
+    wrong_reward: float = traced(
+        -0.2, "The reward for touching an object other than the target.", high=0
+    )
 
     @property
     def spec(self) -> Spec:
@@ -114,7 +121,7 @@ class WordRoom(Env):
         return room, TimeStep.after(obs, reward, touched, room.time >= _MAX_STEPS, stats=stats)
 
     def render(self, state: Room, extras: PyTree = None) -> np.ndarray:
-        """What the agent sees, above what it was told."""
+        """Draws the agent's view, with the instruction below it."""
         from PIL import Image, ImageDraw
 
         picture = enlarge(np.asarray(_view(state, self.size)))
@@ -139,9 +146,10 @@ def _held_out(thing: Thing) -> bool:
 
 @functools.cache
 def _scenes(objects: int, words: str, split: str) -> tuple[np.ndarray, np.ndarray]:
-    """[N, K, 2]: every scene, once for each possible target, which comes first; and [N] chances.
+    """Returns all scenes as [N, K, 2], and their probabilities as [N].
 
-    In training every object of a scene is the target equally often, so the picture gives no hint.
+    A scene is listed once for each possible target, and the target comes first. In training, every
+    object of a scene is the target equally often, so the image gives no hint.
     """
     things = list(itertools.product(range(len(COLOURS)), range(len(SHAPES))))
     pools: dict[object, list[Scene]] = {}  # each is drawn from equally often
@@ -170,7 +178,10 @@ def _axes(heading: Array) -> tuple[Array, Array]:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _view(room: Room, size: int) -> Array:
-    """[size, size, 3] uint8. All geometry is by row or by column; a pixel only compares."""
+    """Renders the agent's view as [size, size, 3] uint8.
+
+    All geometry is computed for whole rows or columns, so each pixel needs only comparisons.
+    """
     across = (jnp.arange(size) - (size - 1) / 2) / (2 * size / 3)
     up = -across
     ahead, right = _axes(room.heading)
@@ -215,6 +226,6 @@ def _outlines(shape: Array, v: Array) -> tuple[Array, Array]:
 
 
 def _packed(colours: list[tuple[float, ...]]) -> np.ndarray:
-    """Each colour as one uint32, so that a pixel is chosen once and not for each channel."""
+    """Packs each colour into a uint32, so that a pixel is chosen once and not for each channel."""
     channels = np.pad(np.round(255 * np.array(colours)), [(0, 0), (0, 1)])
     return channels.astype(np.uint8).view(np.uint32)[:, 0]
