@@ -1,7 +1,7 @@
-"""Calls from a compiled program into Python, whose exceptions come out as themselves.
+"""Calls from a compiled program into Python, which keep their original exceptions.
 
-XLA reduces an exception to text. So `call_python` keeps it, and `run_raising_host_errors`
-raises it again.
+XLA reduces an exception to text. `call_python` therefore stores the exception, and
+`run_raising_host_errors` raises it again.
 """
 
 import logging
@@ -31,7 +31,7 @@ def call_python(function: Callable[..., Any], shapes: Any, *arguments: Any) -> A
 
 
 def run_raising_host_errors(program: Callable[..., Any], *arguments: Any) -> Any:
-    """Runs a program to its end. If one of its calls into Python raised, raises the same."""
+    """Runs a program to its end, and re-raises any exception from its calls into Python."""
 
     def is_news(record: logging.LogRecord) -> bool:
         return not _raised

@@ -1,4 +1,4 @@
-"""The error for bad input, and the wording that all of its messages share."""
+"""The exception for bad input, and helpers that give its messages a common wording."""
 
 import difflib
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 class BadInput(ValueError):
-    """Something the user gave is wrong. The message names the cause and the fix."""
+    """An error in the user's input. The message names the cause and the fix."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
@@ -29,7 +29,7 @@ def _initials(name: str) -> str:
 
 
 def check_divides(total: int, what: str, parts: int, into: str) -> None:
-    """Raises unless `total` is a multiple of `parts`."""
+    """Raises `BadInput` unless `total` is a multiple of `parts`."""
     if total % parts:
         raise BadInput(
             f"{total} {what} do not divide into {parts} {into}. Make one a multiple of the other."

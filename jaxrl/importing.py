@@ -1,4 +1,4 @@
-"""Imports out of the ordinary: of what a user names, and of what need not load yet."""
+"""Helpers that import what a user names, and that delay imports until they are needed."""
 
 import contextlib
 import importlib.util
@@ -11,7 +11,10 @@ from jaxrl.errors import BadInput, unknown
 
 
 def import_named(name: str, kind: str) -> Any:
-    """What "my_module:attribute" names. This runs code, so the name must not come from a file."""
+    """Imports and returns the object that "my_module:attribute" names.
+
+    Importing runs code, so the name must not come from a file.
+    """
     module_name, _, attribute = name.partition(":")
     try:
         module = importlib.import_module(module_name)
@@ -35,7 +38,10 @@ def require(extra: str, what: str, *modules: str) -> None:
 
 
 def submodule(package: str, name: str) -> ModuleType:
-    """For a package's `__getattr__`, so that a dotted name works after `import jaxrl` alone."""
+    """Imports a submodule for a package's `__getattr__`.
+
+    This makes dotted names work after a plain `import jaxrl`.
+    """
     if name.startswith("_") or not importlib.util.find_spec(f"{package}.{name}"):
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
     return importlib.import_module(f"{package}.{name}")

@@ -1,6 +1,6 @@
-"""The checks that every agent must pass, for your own agent too.
+"""The tests that every agent must pass, which you can also run on your own agent.
 
-`Contract` loads on first use, so that `from jaxrl import *` needs no chex.
+`Contract` is imported on first use, so that `from jaxrl import *` does not need chex.
 """
 
 import importlib.util

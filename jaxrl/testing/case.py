@@ -1,4 +1,4 @@
-"""A few updates of one agent on one environment, in each of the ways that must agree."""
+"""Runs a few updates of one agent on one environment, in several ways that must agree."""
 
 import dataclasses
 import functools
@@ -38,7 +38,7 @@ class Update(NamedTuple):
 
 
 class Case:
-    """The run alone takes no speed trick, and is what all others are compared with."""
+    """An agent and an environment to test. The reference is a single run with no optimisations."""
 
     def __init__(self, agent: Agent, env: Env | None) -> None:
         if not isinstance(agent, Agent):
@@ -56,7 +56,10 @@ class Case:
     def alone(
         self, agent: Agent, seed: int = 0, state: TrainState | None = None, env: Env | None = None
     ) -> list[Update]:
-        """The updates from `state`, or from the start. Other floats or seeds compile nothing."""
+        """Returns the updates of a single run, from `state` or else from the start.
+
+        Changing a float setting or the seed needs no new compilation.
+        """
         agent, env, updates = as_arrays(agent), env or self.env, []
         with plain():
             if state is None:
@@ -69,7 +72,7 @@ class Case:
         return updates
 
     def vmapped(self, agents: list[Agent], seeds: list[int]) -> list[TrainState]:
-        """The final states of several runs in one program."""
+        """Returns the final states of several runs that train in one vmapped program."""
 
         def run(agent: Agent, seed: Array) -> TrainState:
             return self._scan(agent, initial_state(agent, self.env, jax.random.key(seed)), None)
@@ -78,7 +81,10 @@ class Case:
         return _unstacked(jax.jit(jax.vmap(run))(stacked, np.array(seeds)), len(seeds))
 
     def sharded(self, devices: int) -> list[TrainState]:
-        """The final state under `shard_map`: all environments, with each device's own weights."""
+        """Returns one final state for each device, after training under `shard_map`.
+
+        Each state holds all the environments, and that device's own copy of the parameters.
+        """
         check(self.agent, self.env, devices)
         split, whole = PartitionSpec(_AXIS), PartitionSpec()
 
@@ -101,7 +107,7 @@ class Case:
 
 
 def as_arrays(agent: Agent) -> Agent:
-    """With float settings of one type, so that programs share their traces."""
+    """Converts the float settings to one type, so that programs can share their traces."""
     return jax.tree.map(lambda x: x if isinstance(x, Array) else np.float32(x), agent)
 
 
@@ -128,8 +134,11 @@ def _short_task(agent: Agent) -> Env:
 
 
 def _comparable(agent: Agent) -> Agent:
-    """With SGD, which unlike Adam shows a wrongly scaled gradient, and with one minibatch, since
-    each device shuffles its own rows."""
+    """Returns the agent with SGD and a single minibatch, so that runs can be compared.
+
+    Unlike Adam, SGD reveals a wrongly scaled gradient. Several minibatches would differ between
+    runs, since each device shuffles its own samples.
+    """
     settings = settings_of(type(agent))
     changes: dict[str, Any] = {
         name: _comparable(inner) for name, inner in vars(agent).items() if isinstance(inner, Agent)
@@ -156,7 +165,7 @@ def _unstacked(tree: PyTree, count: int) -> list[PyTree]:
 
 
 def _parts(state: TrainState) -> tuple[PyTree, TrainState]:
-    """What has an axis over environments, and the rest."""
+    """Splits a state into the parts that have an environment axis, and the rest."""
     common = state.replace(actors=None, agent=state.agent.replace(per_env=None))
     return (state.actors, state.agent.per_env), common
 

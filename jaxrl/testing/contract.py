@@ -1,4 +1,4 @@
-"""What every agent must do."""
+"""The tests that every agent must pass."""
 
 import contextlib
 import functools
@@ -27,22 +27,26 @@ from jaxrl.tuning.choice import default_for, using
 from jaxrl.types import Agent, AgentState, Env, PyTree, TrainState, Trajectory
 
 _CLOSE: dict[str, Any] = {"rtol": 1e-3, "atol": 2e-5}
-_OF_A_STEP = 0.02  # the share of their movement by which two runs' weights may differ
-_ADVICE = "Give a value that shows in `changes`, or name the setting in `tested_elsewhere`."
+_OF_A_STEP = 0.02  # two runs' parameters may differ by this fraction of how far they moved
+_ADVICE = "Put a value that has an effect in `changes`, or name the setting in `tested_elsewhere`."
 
 
 class Contract:
-    """The tests of an agent. Subclass this under a name that starts with Test, and run pytest.
+    """A test suite for an agent. Subclass it with a name that starts with Test, and run pytest.
 
     Attributes:
-        agent: The agent. A small one compiles faster.
-        env: A JAX environment whose episodes end within two windows; by default a short task.
-        changes: Other values for settings, where the automatic ones are invalid or do not show.
-        tested_elsewhere: Settings that do nothing in this case.
-        learner: Plays the probe in place of `agent`, if that is too small or slow to learn.
-        learning_steps: The most steps that learning the probe may take.
-        ignores_units: Also check that rewards, observations and actions in other units change
-            nothing.
+        agent: The agent to test. A small one compiles faster.
+        env: A JAX environment whose episodes end within two rollouts. The default is a short task
+            that the agent accepts.
+        changes: The tests change each setting to check that it has an effect. Give a value here for
+            any setting whose automatically chosen value is invalid or has no effect.
+        tested_elsewhere: The names of settings that have no effect with this agent and environment,
+            and so are not checked.
+        learner: An agent to use in the learning test in place of `agent`, if `agent` is too small
+            or too slow to learn its one-step tasks.
+        learning_steps: The maximum number of steps that the learning test may take.
+        ignores_units: Whether to also check that the results stay the same when rewards,
+            observations and actions are given in other units.
     """
 
     agent: ClassVar[Agent] = None  # type: ignore[assignment]
@@ -54,7 +58,10 @@ class Contract:
     ignores_units: ClassVar[bool] = False
 
     def replayed_memory(self, state: AgentState, window: Trajectory) -> PyTree:
-        """The memory after unrolling `window.before` from `window.start_memory` as `learn` does."""
+        """Returns the agent's memory after it is unrolled over the rollout, as `learn` does it.
+
+        The unroll starts from `window.start_memory` and runs over `window.before`.
+        """
         if not isinstance(self.agent, PolicyLearner | PQN):
             _cannot_run("The agent has memory. Override replayed_memory to have it checked.")
         unroll = jax.jit(self.agent.unroll, static_argnums=0)
@@ -63,7 +70,7 @@ class Contract:
         return unroll(state.spec, params, window.start_memory, *rows)[0]
 
     def scrambled(self, window: Trajectory) -> Trajectory:
-        """The window with other actions and extras on its idle rows."""
+        """Returns the rollout with different actions and extras on its reset steps."""
 
         def scramble(x: Any) -> Any:
             valid = window.valid.reshape(window.valid.shape + (1,) * (x.ndim - 2))
@@ -103,10 +110,10 @@ class Contract:
     def test_every_other_setting_changes_the_program(self) -> None:
         settings = effects.checked_settings(self.case(), self.changes, self.tested_elsewhere)
         idle = effects.idle_statics(self.case(), settings, self.changes)
-        assert not idle, f"Changing {', '.join(idle)} leaves the program as it was. {_ADVICE}"
+        assert not idle, f"Changing {', '.join(idle)} leaves the program unchanged. {_ADVICE}"
 
     def test_vmapped_runs_equal_the_runs_alone(self) -> None:
-        """One program checks `vmap` and this machine's speed tricks; a failure is told apart."""
+        """Checks `vmap` and this machine's optimisations together, and says which one failed."""
         case = self.case()
         other = jax.tree.map(lambda x: 0.9 * x, case.agent)
         agents = [case.agent, case.agent if is_refused(other, case.env) else other]
@@ -121,7 +128,7 @@ class Contract:
         _blaming_the_tricks(compare, jax.default_backend())
 
     def test_devices_under_shard_map_agree_with_one(self) -> None:
-        """The same program checks a GPU's speed tricks, which need no second device."""
+        """Also checks the optimisations for a GPU, which does not need a second device."""
         case = self.case()
         count = case.agent.batch_shape(case.env.spec)[1]
         devices = max(n for n in (1, 2, 3, 4) if n <= jax.local_device_count() and count % n == 0)
@@ -157,15 +164,15 @@ class Contract:
             raise SkipTest("The agent has no memory.")
         for before, window, _, _ in (updates[0], updates[-1]):
             replayed = self.replayed_memory(acting_state(before), window)
-            with _explained("Learning and acting differ in memory. Clear it on `first` rows."):
+            with _explained("Learning and acting differ in memory. Clear it on `first` steps."):
                 chex.assert_trees_all_close(replayed, window.end_memory, **_CLOSE)
 
     def test_learning_keeps_each_environments_rows_together(self) -> None:
-        """With memory, the order of the environments matters only if their rows are mixed."""
+        """Reordering the environments changes the update only if their time steps get mixed up."""
         case = self.case()
         before, window, _, _ = case.updates[-1]
         if not jax.tree.leaves(window.start_memory) or replays_in(before):
-            raise SkipTest("The agent has no memory, or draws from a replay.")
+            raise SkipTest("The agent has no memory, or samples from a replay buffer.")
 
         @jax.jit
         def learned(shift: int) -> PyTree:
@@ -181,7 +188,7 @@ class Contract:
 
         with _explained(
             "Learning mixes the rows of several environments, though the agent has memory. Unroll "
-            "each from its own start_memory, and shuffle whole environments, never single rows."
+            "each from its own start_memory, and shuffle whole environments, never single steps."
         ):
             _assert_same_change(learned(1), learned(0), weights_of(before.agent.shared))
 
@@ -193,7 +200,7 @@ class Contract:
                 results = [learn(before.agent, each)[0].shared for each in (window, other)]
                 with _explained("An action after an episode's end is learned from. Use `valid`."):
                     return chex.assert_trees_all_close(*results, rtol=1e-6, atol=1e-7)
-        _cannot_run("Too few episodes ended to check idle rows. Give an env with shorter ones.")
+        _cannot_run("Too few episodes ended to check reset steps. Give an env with shorter ones.")
 
     def test_units_do_not_matter(self) -> None:
         if not self.ignores_units:
@@ -202,19 +209,23 @@ class Contract:
         start, end = (
             weights_of(x.agent.shared) for x in (case.updates[0].before, case.updates[-1].after)
         )
-        # An agent may refuse observations that are not what it is made for.
+        # An agent may reject rescaled observations if it is built for a particular kind of input.
         moves = not is_refused(case.agent, InOtherUnits(case.env))
         for factor in REWARD_FACTORS:
             env = InOtherUnits(case.env, np.float32(factor), moves)  # type: ignore[arg-type]
             updates = case.alone(case.agent, env=env)
             for found, expected in zip(updates, case.updates, strict=True):
-                with _explained("In other units the agent acts otherwise. Scale by statistics."):
+                with _explained(
+                    "In other units the agent acts otherwise. Normalise with running statistics."
+                ):
                     actions = env.original(found.window.action), expected.window.action
                     chex.assert_trees_all_close(*actions, rtol=1e-2, atol=1e-2)
                 with _explained("Reported returns must stay in the environment's own units."):
                     returns = (each.metrics["episode_return"] for each in (found, expected))
                     np.testing.assert_allclose(next(returns) / factor, next(returns), 1e-2, 1e-4)
-            with _explained(f"In other units, and with rewards x {factor:g}, it learns otherwise."):
+            with _explained(
+                f"In other units, and with rewards x {factor:g}, the agent learns differently."
+            ):
                 _assert_same_change(weights_of(updates[-1].after.agent.shared), end, start)
 
     def test_the_update_lowers_for_accelerators(self) -> None:
@@ -234,7 +245,10 @@ class Contract:
 
 
 def _assert_same_run(found: TrainState, expected: TrainState, start: TrainState) -> None:
-    """Up to rounding. Weights are also held to how far they moved, however little that is."""
+    """Compares two runs up to rounding, and also compares the changes in their parameters.
+
+    The second comparison catches a wrong update, however small the update is.
+    """
     chex.assert_trees_all_close(found, expected, **_CLOSE)
     _assert_same_change(found.agent.shared, expected.agent.shared, start.agent.shared)
 
@@ -252,7 +266,7 @@ def _assert_same_change(found: PyTree, expected: PyTree, start: PyTree) -> None:
 
 
 def _blaming_the_tricks(compare: Callable[[], None], backend: str) -> None:
-    """Compares with a backend's speed tricks on. If that fails, it finds out whether they did."""
+    """Runs `compare` with a backend's optimisations, and on failure checks if they caused it."""
     try:
         with using(default_for(backend)):
             return compare()
@@ -262,7 +276,8 @@ def _blaming_the_tricks(compare: Callable[[], None], backend: str) -> None:
         compare()
     raise AssertionError(
         f"The results differ with the speed tricks of a {backend}, but not under "
-        "jaxrl.tuning.plain(). Either a trick is wrong, or the update amplifies rounding."
+        "jaxrl.tuning.plain(). Either an optimisation is wrong, or the update amplifies "
+        "rounding errors."
     ) from failure
 
 
@@ -275,6 +290,6 @@ def _explained(advice: str) -> Iterator[None]:
 
 
 def _cannot_run(reason: str) -> NoReturn:
-    """Skips, with a warning too: pytest shows those, and by default no reasons for skips."""
+    """Skips the test and also warns, since pytest shows warnings but by default no skip reasons."""
     warnings.warn(reason, stacklevel=2)
     raise SkipTest(reason)

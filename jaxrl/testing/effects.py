@@ -1,4 +1,4 @@
-"""Finds the settings that do nothing."""
+"""Finds the settings that have no effect."""
 
 import dataclasses
 import re
@@ -19,14 +19,18 @@ from jaxrl.training.loop import advance
 from jaxrl.training.trainer import initial_state
 from jaxrl.types import Agent
 
-_FACTORS = (0.5, 1e-3, 1e3, 1e-12)  # a limit shows only once it binds, or stops binding
-_SOME = 0.01  # stands in for 0 and for none
+# A limit has an effect only when it starts or stops being reached.
+_FACTORS = (0.5, 1e-3, 1e3, 1e-12)
+_SOME = 0.01  # the value to try for a setting that is 0 or None
 
 
 def checked_settings(
     case: Case, changes: Mapping[str, Any], elsewhere: Collection[str]
 ) -> dict[str, Setting]:
-    """The agent's settings, but for those that cannot show here or are ours to test."""
+    """Returns the settings to check.
+
+    It leaves out those that can have no effect in this case, and those that jaxrl tests itself.
+    """
     cls = type(case.agent)
     settings = settings_of(cls)
     for name in (*changes, *elsewhere):
@@ -34,12 +38,12 @@ def checked_settings(
             raise unknown("setting", name, settings)
     left_out = set(elsewhere)
     ours = next(base for base in cls.__mro__ if base.__module__.startswith("jaxrl."))
-    if isinstance(case.agent, Learner):  # the other optimisers' floats mean nothing to SGD
+    if isinstance(case.agent, Learner):  # SGD ignores the other optimisers' float settings
         floats = {name for name, setting in settings_of(Learner).items() if setting.is_traced}
         left_out |= floats - {"learning_rate", "max_grad_norm"}
     if not isinstance(case.env.spec.action, Box) or getattr(case.agent, "policy_head", None):
         left_out |= {"initial_std"} & settings_of(ours).keys()
-    if isinstance(case.agent, ScalingLearner):  # they show only with some spaces
+    if isinstance(case.agent, ScalingLearner):  # these matter only with some spaces
         left_out |= {"scale_observations", "scale_images", "observation_clip", "scale_actions"}
     if ours is not cls:
         left_out |= {name for name, setting in settings_of(ours).items() if not setting.is_traced}
@@ -47,9 +51,10 @@ def checked_settings(
 
 
 def idle_floats(case: Case, settings: dict[str, Setting], changes: Mapping[str, Any]) -> list[str]:
-    """The float settings for which no other value gives another state.
+    """Returns the float settings for which no other value changes the final state.
 
-    Those that are none all get a value first, in one more program, and that value is varied.
+    Settings that are None are first all given a value, which takes one more compiled program. That
+    value is then varied.
     """
     agent = case.agent
     names = [name for name, setting in settings.items() if setting.is_traced]
@@ -73,7 +78,7 @@ def idle_floats(case: Case, settings: dict[str, Setting], changes: Mapping[str, 
 
 
 def idle_statics(case: Case, settings: dict[str, Setting], changes: Mapping[str, Any]) -> list[str]:
-    """The other settings, where another value changes neither a shape nor a program."""
+    """Returns the static settings for which another value changes no shape and no program."""
 
     def state(agent: Agent) -> Any:
         return initial_state.eval_shape(as_arrays(agent), case.env, jax.random.key(0))
@@ -94,7 +99,7 @@ def idle_statics(case: Case, settings: dict[str, Setting], changes: Mapping[str,
         try:
             return any(look(other) != seen for look, seen in original.items())
         except Exception as error:
-            error.add_note(f"This came of {name}={value!r}. Give another value in `changes`.")
+            error.add_note(f"This was caused by {name}={value!r}. Give another value in `changes`.")
             raise
 
     original = {look: look(case.agent) for look in (shapes, update, start)}

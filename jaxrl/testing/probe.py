@@ -1,4 +1,4 @@
-"""A task whose best action is known, in the spaces of any environment."""
+"""A task with a known best action, which can use the spaces of any environment."""
 
 from typing import Any
 
@@ -14,14 +14,15 @@ from jaxrl.training import init, iterate
 from jaxrl.training.trainer import iterations_for
 from jaxrl.types import Agent, Env, PyTree, Spec, TimeStep, TrainState
 
-PASS_MARK = 0.75  # halfway from the most that ignoring the observation scores to the best
-_ROUND_STEPS = 600  # over which a score is averaged
+PASS_MARK = 0.75  # halfway between the best score and the best that ignores the observation
+_ROUND_STEPS = 600  # the number of steps over which a score is averaged
 
 
 class Probe(Env):
-    """One step: the observation is all low or all high, and the action must say which.
+    """A one-step task. The observation is all low or all high, and the action must say which.
 
-    The best action pays 1. Rows are laid out as those of `like`, so any agent of its can play.
+    The best action receives a reward of 1. The time steps have the same layout as those of `like`,
+    so any agent that accepts that environment can run on the probe.
     """
 
     like: Env = opaque()
@@ -63,9 +64,9 @@ class Probe(Env):
 
 
 def probe_scores(agent: Agent, env: Env, steps: int) -> list[float]:
-    """The mean rewards on two opposite probes, once both pass or else after `steps`.
+    """Returns the mean rewards on two opposite probes, once both pass or else after `steps`.
 
-    The two runs share a seed, so weights that move without regard to reward cannot pass both.
+    The two runs share a seed, so an agent whose updates ignore the reward cannot pass both.
     """
     probes = [Probe(env, flipped) for flipped in (0.0, 1.0)]
     total, each = (iterations_for(agent, env, count) for count in (steps, _ROUND_STEPS))
@@ -88,12 +89,16 @@ def probe_scores(agent: Agent, env: Env, steps: int) -> list[float]:
 
 
 def _two_values(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
-    """The first two choices; or a Box's bounds, and two units apart where it lacks them."""
+    """Returns a low and a high value of a space.
+
+    These are the first two choices of a discrete space, or the bounds of a Box. Where a Box has no
+    bounds, the values are two units apart.
+    """
     if not isinstance(space, spaces.Box):
         sizes = np.resize(spaces.sizes_of(space), space.shape)
         return np.zeros(space.shape), np.minimum(np.subtract(sizes, 1), 1)
     if space.dtype.kind in "ub":
         return np.maximum(space.low, 0), np.where(space.high < 256, space.high, 255)
-    has_low, has_high = space.low > -1e6, space.high < 1e6  # a vast bound stands for none
+    has_low, has_high = space.low > -1e6, space.high < 1e6  # a huge bound counts as no bound
     low = np.where(has_low, space.low, np.where(has_high, space.high - 2, -1))
     return low, np.where(has_high, space.high, low + 2)

@@ -1,4 +1,4 @@
-"""The two ways in which a state leaves memory: as a checkpoint, and as an exported policy."""
+"""Tests the two ways of saving a state: as a checkpoint, and as an exported policy."""
 
 import tempfile
 import warnings
@@ -19,7 +19,7 @@ from jaxrl.types import PyTree, TimeStep, TrainState
 
 
 def through_checkpoint(case: Case, state: TrainState) -> TrainState:
-    """The state after saving and restoring it as a run does."""
+    """Returns the state after saving and restoring it, as a run does."""
     programs = [Program([case.agent], [case.env], [0], 1)]
     with tempfile.TemporaryDirectory() as folder:
         checkpoints = Checkpoints(Path(folder), 0)
@@ -29,7 +29,7 @@ def through_checkpoint(case: Case, state: TrainState) -> TrainState:
 
 
 def acts_and_exported_acts(case: Case, state: TrainState) -> tuple[list[PyTree], list[PyTree]]:
-    """The greedy actions and memories of two steps: the agent's, and those of its export."""
+    """Returns the greedy actions and memories of two steps, from the agent and from its export."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "policy"
         runs.export(case.agent, state, path, greedy=True, apply_wrappers=False)

@@ -1,4 +1,4 @@
-"""The same task in other units."""
+"""A wrapper that presents the same task in other units."""
 
 import dataclasses
 from typing import Any
@@ -38,7 +38,7 @@ class InOtherUnits(EnvWrapper):
         return state, self._converted(row)
 
     def original(self, action: Array) -> Array:
-        """An action in the wrapped environment's units."""
+        """Converts an action to the wrapped environment's units."""
         space = self.env.spec.action
         if not _is_bounded(space):
             return action
@@ -65,7 +65,7 @@ class InOtherUnits(EnvWrapper):
 
 
 def _change(shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Each entry's factor, from 1e-4 to 1e4, and its shift, which is small enough for float32."""
+    """Returns each entry's factor, from 1e-4 to 1e4, and a shift small enough for float32."""
     random = np.random.default_rng(0)
     factor, shift = 10 ** random.uniform(-4, 4, shape), random.uniform(-2, 2, shape)
     return np.asarray(factor, np.float32), np.asarray(shift, np.float32)
