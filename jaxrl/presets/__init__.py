@@ -1,9 +1,9 @@
-"""Tuned settings, as TOML files in this folder.
+"""Presets: stored settings, kept as TOML files in this folder.
 
-Each `[[preset]]` lists the `agents` that it suits and, as glob patterns, its `envs` (all, if left
-out). One with a `name` applies when asked for; one without is the tuned default. One with a `base`
-was tuned from that named preset in place of the defaults. Its other keys are settings, as in a
-config file.
+Each `[[preset]]` lists the `agents` that it suits, and its `envs` as glob patterns. Without `envs`,
+it suits every environment. A preset with a `name` applies only when it is asked for. One without a
+name is a tuned preset, which applies automatically. A preset with a `base` was tuned starting from
+that named preset instead of the defaults. All other keys are settings, as in a config file.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from jaxrl.errors import BadInput, unknown
 __all__ = ["settings"]
 
 _HEADER: dict[str, Any] = {"agents": [], "envs": ["*"], "name": None, "doc": "", "base": None}
-_UNTUNED = ("none", "0.2")  # these named presets take the tuned one's place
+_UNTUNED = ("none", "0.2")  # with these names, no tuned preset applies
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +49,11 @@ def all_presets() -> list[Preset]:
 def layers(
     agent: str, env_names: Sequence[str], name: str | None = None, with_tuned: bool = True
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """For an environment that goes by these names: the settings that come unasked, and those of
-    the preset with this name. Later ones win."""
+    """Returns the settings that apply automatically, and those of the preset called `name`.
+
+    `env_names` are the names of one environment. In each list, later settings override earlier
+    ones.
+    """
     own = [preset for preset in all_presets() if agent in preset.agents]
     with_tuned &= name not in _UNTUNED
     tuned = [p for p in own if p.name is None and p.suits(env_names) and with_tuned]
@@ -60,9 +63,10 @@ def layers(
 
 
 def settings(agent: str, name: str) -> dict[str, Any]:
-    """A named preset that suits every environment, as in `PPO(**settings("ppo", "0.2"))`.
+    """Returns the settings of a named preset, as in `PPO(**settings("ppo", "0.2"))`.
 
-    Other presets also hold settings of wrappers and of the run, so give those to `runs.run`.
+    The preset must suit every environment. Other presets also hold settings for wrappers and for
+    the run, so pass those presets to `runs.run` instead.
     """
     unasked, named = layers(agent, ["every environment"], name)
     return {key: value for layer in unasked + named for key, value in layer.items()}

@@ -1,7 +1,8 @@
-"""How things are computed, never what: each speed trick beside its plain form.
+"""Speed optimisations, which change how a result is computed but not the result itself.
 
-The plain forms are the specification. `choice` says which tricks each kind of hardware gets, and
-nothing outside this package asks what hardware it is on.
+Each optimisation stands beside its plain form, which is the straightforward implementation and
+defines the correct result. `choice` says which optimisations each kind of hardware gets. No code
+outside this package checks which hardware it runs on.
 """
 
 from jaxrl.tuning.choice import plain

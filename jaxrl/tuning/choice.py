@@ -1,4 +1,4 @@
-"""Which tricks are on. They are read while tracing, and `jit` traces anew when they change."""
+"""Chooses the optimisations. They are read while tracing, and `jit` retraces when they change."""
 
 import dataclasses
 from contextlib import AbstractContextManager
@@ -11,35 +11,36 @@ from jaxrl.tuning.devices import usable_cores
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    """The defaults are the plain forms."""
+    """A choice of optimisations. By default, all of them are off."""
 
-    summed_products: bool = False  # narrow and tiny products are multiply-and-sum
+    summed_products: bool = False  # narrow and tiny matrix products use multiply-and-sum
     transposed_gradients: bool = False  # a kernel's gradient comes from a transposed copy
     sliced_convolutions: bool = False
     rational_tanh: bool = False
-    pairs: bool = False  # actor and critic are one batched product
-    narrow: int = 0  # a reduction over up to this many entries is written out
+    pairs: bool = False  # the actor and the critic run as one batched matrix product
+    narrow: int = 0  # a reduction over up to this many entries is unrolled
     flat_weights: bool = False
-    packed_rollouts: bool = False  # a rollout carries one table
-    early_resets: bool = False  # a window's resets are drawn before its scan
+    packed_rollouts: bool = False  # a rollout's narrow arrays are packed into one table
+    early_resets: bool = False  # a rollout's resets are computed before its scan
     skips: bool = False  # an instruction's padding and repeats are not read
-    reset_work: int | None = None  # costly resets are made only when due, about this much at once
-    costly_reset: int = 20_000  # the numbers that such a reset computes, at least
-    log_depth: bool = False  # of sums over time
+    # Costly resets are computed only when needed, with about this much work at once.
+    reset_work: int | None = None
+    costly_reset: int = 20_000  # a reset is costly if it computes at least this many numbers
+    log_depth: bool = False  # sums over time are computed in logarithmic depth
     rollout_unroll: int = 1
     fit_unroll: int = 1
     memory_unroll: int = 1
     options: tuple[tuple[str, Any], ...] = ()  # for the compiler
     one_off_options: tuple[tuple[str, Any], ...] = ()  # for a program that runs only once
-    threads: bool = False  # several share each kernel, unless `for_program` finds no use for them
-    rollout_envs: int | None = None  # within a rollout: how many environments a `vmap` hides
+    threads: bool = False  # several threads share each kernel, unless `for_program` turns that off
+    rollout_envs: int | None = None  # within a rollout, the number of environments under `vmap`
 
     def replace(self, **changes: Any) -> "Tuning":
         return dataclasses.replace(self, **changes)
 
 
 PLAIN = Tuning()
-# It compiles the initialisation in a fifth of the time, but jax 0.11 no longer has it.
+# This option compiles the initialisation in a fifth of the time, but jax 0.11 no longer has it.
 _OLD_GENERATOR = [("xla_cpu_use_fusion_emitters", False)] * (jax.__version_info__ < (0, 11))
 _EVERYWHERE = Tuning(narrow=8, flat_weights=True, early_resets=True)
 _ACCELERATOR = _EVERYWHERE.replace(packed_rollouts=True, log_depth=True, reset_work=2**28)
@@ -74,8 +75,8 @@ _GRAPHS = (
     "xla_gpu_enable_command_buffer",
     "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE",
 )
-# What only a timing on the device itself can judge, as changes to its defaults. None of the options
-# for a GPU has run on one, so none is a default.
+# Changes to a platform's defaults that only a timing on the device itself can judge. None of the
+# compiler options for a GPU has been run on one, so none is a default.
 _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "cpu": {"paired": {"pairs": True}},
     "gpu": {
@@ -108,7 +109,7 @@ def default_for(platform: str) -> Tuning:
 
 
 def variants(platform: str | None = None) -> dict[str, Tuning]:
-    """The tunings that suit a platform, by name. By default it is JAX's own."""
+    """Returns the tunings that suit a platform, by name. The default is JAX's default backend."""
     platform = platform or jax.default_backend()
     default = default_for(platform)
     changed = {name: default.replace(**each) for name, each in _VARIANTS.get(platform, {}).items()}
@@ -116,7 +117,7 @@ def variants(platform: str | None = None) -> dict[str, Tuning]:
 
 
 def current() -> Tuning:
-    """The tricks in force: those of JAX's default backend, unless `using` says otherwise."""
+    """Returns the active optimisations: those set by `using`, or else the default backend's."""
     return _chosen.value or default_for(jax.default_backend())
 
 
@@ -125,11 +126,11 @@ def using(tuning: Tuning) -> AbstractContextManager[None]:
 
 
 def for_program(rows: float, devices: int) -> Tuning:
-    """The tricks in force, suited to how a program will load a CPU's cores.
+    """Returns the active optimisations, adjusted to how a program will load a CPU's cores.
 
     Args:
-        rows: Those of one update, over all runs.
-        devices: How many run the program at once.
+        rows: The number of samples in one update, summed over all runs.
+        devices: The number of devices that run the program at once.
     """
     tuning = current()
     if not tuning.threads or (devices < usable_cores() and rows >= _THREADED_ROWS):
@@ -139,9 +140,9 @@ def for_program(rows: float, devices: int) -> Tuning:
 
 
 def plain() -> AbstractContextManager[None]:
-    """Within this block, whatever is traced or compiled takes no speed trick.
+    """Within this block, everything is traced and compiled without jaxrl's optimisations.
 
-    The results are the same up to rounding, so a difference points to a fault in a trick.
+    The results are the same up to rounding, so a difference points to a bug in an optimisation.
 
     >>> from jaxrl import losses
     >>> with plain():

@@ -8,11 +8,13 @@ from jaxrl.tuning.choice import current, for_program
 
 
 def compiler_options(devices: int = 1) -> dict[str, Any]:
-    """What `train` compiles a large batch with, for `jax.jit(..., compiler_options=)` of your own.
+    """Returns the compiler options that `train` uses for a large batch.
 
-    On a CPU, `train` adds one option for a batch too small to gain from threads: it keeps each
-    kernel on one. Here that is added only if `devices` take up all cores. Only an outermost `jit`
-    may set options. Those that XLA_FLAGS names are left to it.
+    Pass them to your own `jax.jit(..., compiler_options=)`. Only an outermost `jit` may set
+    options. Any option that is named in XLA_FLAGS is left out, so that XLA_FLAGS decides it.
+
+    On a CPU, `train` adds one more option when a batch is too small to gain from threads, which
+    keeps each kernel on one thread. This function adds it only if `devices` take up all the cores.
 
     Args:
         devices: How many of this process's devices run the program at once.
@@ -21,7 +23,7 @@ def compiler_options(devices: int = 1) -> dict[str, Any]:
 
 
 def one_off_options() -> dict[str, Any]:
-    """For a program that runs only once."""
+    """Returns the compiler options for a program that runs only once."""
     return _unless_in_flags(current().one_off_options)
 
 

@@ -1,4 +1,4 @@
-"""How many devices a program takes, and when a CPU's cores are worth a device each."""
+"""Chooses how many devices a program uses, and when to treat a CPU's cores as devices."""
 
 import os
 import sys
@@ -7,8 +7,9 @@ import jax
 
 from jaxrl.errors import BadInput
 
-# Work is counted as rows x weights. Devices wait for each other in every optimiser step, and
-# exchange all the weights' gradients, so each needs this much work and this many rows in between.
+# Work is counted as samples x parameters. In every optimiser step the devices wait for each other
+# and exchange all the gradients, so each device needs at least this much work and this many samples
+# in a step.
 _STEP_WORK, _STEP_ROWS = 1_000_000, 64
 _RUN_WORK = 2e10  # a few seconds; a shorter run does not earn back the longer compilation
 
@@ -22,9 +23,10 @@ def local_gpus() -> int:
 
 
 def free_devices(limit: int | None, on_host: bool = False) -> int | None:
-    """The most devices that a run may choose among, or None if it has no choice.
+    """Returns the maximum number of devices that a run may use, or None if it has no choice.
 
-    With no limit given, those are a CPU's cores. A host environment needs the cores itself.
+    If no limit is given, only a CPU's cores are on offer. An environment that runs outside JAX
+    needs those cores itself.
     """
     if on_host or jax.process_count() > 1 or (limit is None and jax.default_backend() != "cpu"):
         return None
@@ -32,19 +34,23 @@ def free_devices(limit: int | None, on_host: bool = False) -> int | None:
 
 
 def worth_splitting(weights: int, step_rows: int, run_rows: float) -> int:
-    """The most cores that speed a run up, from the rows of an optimiser step and of all steps."""
+    """Returns the largest number of cores that speeds a run up.
+
+    `weights` is the number of parameters. `step_rows` is the number of samples in one optimiser
+    step, and `run_rows` is the number in all steps.
+    """
     if weights * run_rows < _RUN_WORK:
         return 1
     return max(1, min(step_rows // _STEP_ROWS, weights * step_rows // _STEP_WORK))
 
 
 def choose_devices(wanted: int | None, runs: int, on_host: bool) -> tuple[int, bool]:
-    """How many devices to use, and whether they split each run's environments or the runs."""
+    """Returns how many devices to use, and whether they split environments rather than runs."""
     existing, processes = jax.device_count(), jax.process_count()
     if on_host and wanted not in (None, processes):
         raise BadInput(
             f"A host environment takes one device per process, but devices is {wanted}. "
-            "Scale it with more processes."
+            "To use more devices, start more processes."
         )
     if on_host:
         return processes, processes > 1

@@ -1,4 +1,4 @@
-"""Fast forms of what `fit` does: shuffling, summing over devices, and stepping flat weights."""
+"""Optimisations for `fit`: shuffling, summing over devices, and updating flattened parameters."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,14 +16,15 @@ _ROUNDS = 4
 
 
 class Elementwise(optax.GradientTransformationExtraArgs):
-    """Marks an optimiser that reads neither the names nor the shapes of the weights."""
+    """Marks an optimiser that uses neither the names nor the shapes of the parameters."""
 
 
 def flat_layout(optimizer: Any, weights: Any, steps: int) -> tuple[Callable[[Any], Any], ...]:
-    """Two functions: one joins each tree that is shaped like `weights`, and one splits them again.
+    """Returns two functions: one flattens each tree shaped like `weights`, and one restores it.
 
-    On a flat vector an optimiser's step is a few kernels, whatever the network. Only an
-    `Elementwise` optimiser can take one, and only several steps earn back the conversion.
+    On a flat vector, an optimiser step takes only a few kernels, whatever the network. Only an
+    `Elementwise` optimiser can use one, and the conversion is worth its cost only over several
+    steps.
     """
     arrays, structure = jax.tree.flatten(weights)
     suits = isinstance(optimizer, Elementwise) and len({x.dtype for x in arrays}) == 1
@@ -43,7 +44,7 @@ def flat_layout(optimizer: Any, weights: Any, steps: int) -> tuple[Callable[[Any
 
 
 def sum_over_devices(tree: Any, axis_name: str) -> Any:
-    """`jax.lax.psum` in one exchange. A CPU's devices would wait for each other for each array."""
+    """Does `jax.lax.psum` in one exchange. A CPU's devices would otherwise wait once per array."""
     vector, unravel = ravel_pytree(tree)
     return unravel(jax.lax.psum(vector, axis_name))
 

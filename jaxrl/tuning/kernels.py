@@ -14,7 +14,7 @@ _NESTED = re.compile(r" (?:while|call)\(.*(?:body|to_apply)=%([\w.-]+)")
 
 
 def count_kernels(hlo: str) -> dict[str, int | None]:
-    """From optimised HLO text. A loop of one step is compiled away, and counts as None."""
+    """Counts kernels in optimised HLO text. A one-step loop is compiled away, and gives None."""
     computations = dict(_COMPUTATION.findall(hlo))
 
     def count(name: str) -> int:

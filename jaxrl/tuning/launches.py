@@ -1,8 +1,8 @@
-"""Compiles for a GPU that need not be there, and counts what the program would launch.
+"""Compiles a program for a GPU that need not be present, and counts its kernel launches.
 
 On a GPU a small kernel costs microseconds whatever it computes, so at small batches these counts
-set the speed. They are no timings. With no device XLA cannot try out kernels for the products, so
-a real one may choose others. This needs only JAX and its CUDA plugin.
+set the speed. They are not timings. Without a device, XLA cannot try out kernels for the matrix
+products, so it may choose others on a real GPU. This needs only JAX and its CUDA plugin.
 """
 
 import dataclasses
@@ -49,7 +49,7 @@ _NO_WORK = re.compile("Async.*|CommandBuffer|Conditional|DynamicSliceFusion|Sequ
 
 @dataclasses.dataclass(frozen=True)
 class Launches:
-    """The counts of one call. A loop whose length is not compiled in counts as one pass."""
+    """The counts for one call. A loop whose length is not compiled in counts as one iteration."""
 
     operations: int  # kernels and copies on the device
     host_launches: int  # CUDA graphs, and the operations outside any
@@ -58,7 +58,7 @@ class Launches:
 
 
 def absent_device(name: str) -> Any:
-    """A device that can be compiled for, but not run on."""
+    """Returns a device that programs can be compiled for, but not run on."""
     if name not in TARGETS:
         raise unknown("device to compile for", name, TARGETS)
     if not importlib.metadata.entry_points(group="jax_plugins", name="xla_cuda13"):
@@ -91,7 +91,7 @@ def count_launches(
 
 
 def read_counts(listing: str, names: str, hlo: str) -> tuple[int, int]:
-    """The operations and the host's launches, from XLA's dumps and the optimised HLO."""
+    """Counts the operations and the host's launches, from XLA's dumps and the optimised HLO."""
     lengths = dict(re.findall(r'%(\S+) = .* while\(.*"known_trip_count":\{"n":"(\d+)"', hlo))
     passes = {
         int(number): int(lengths.get(name, 1))

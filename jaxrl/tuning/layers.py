@@ -1,4 +1,4 @@
-"""Fast forms of a network's layers: products, convolutions, tanh, and two networks as one."""
+"""Optimised layers: matrix products, convolutions, tanh, and two networks run as one."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,8 @@ from jaxrl.tuning.choice import current
 
 _NARROW = 8  # inputs or outputs, as in a first layer or a head
 _TINY = 2**19  # multiplications in one step of a rollout
-_MOST_PAIRED_ROWS = 2**17  # with more, a launch is nothing beside the memory that pairing takes
+# With more samples, the launches saved are not worth the memory that pairing takes.
+_MOST_PAIRED_ROWS = 2**17
 
 # tanh(x) = x P(x^2) / Q(x^2): a minimax fit up to _FLAT, with a relative error of 2e-8.
 _P = (1.3419824893e-08, 2.0661264645e-05, 3.4989961996e-03, 1.3383980374e-01, 1.0)
@@ -23,14 +24,14 @@ _FLAT = 9.0  # beyond this, tanh rounds to 1
 def affine(x: Array, kernel: Array, bias: Array) -> Array:
     """[rows, n] @ [n, m] + [m]."""
     if _sums_products(x, kernel) and current().rollout_envs is None:
-        # As one more row of the kernel, the bias gets its gradient in the same pass over the rows.
+        # As an extra row of the kernel, the bias gets its gradient in the same pass over the batch.
         ones = jnp.pad(x, [(0, 0), (0, 1)], constant_values=1)
         return _product(ones, jnp.concatenate([kernel, bias[None]]), summed=True)
     return _product(x, kernel, _sums_products(x, kernel)) + bias
 
 
 def _sums_products(x: Array, kernel: Array) -> bool:
-    """On a GPU a product is a kernel of its own, where a sum of products fuses with its inputs."""
+    """Whether to use multiply-and-sum, which on a GPU fuses with its inputs, unlike a matmul."""
     envs = current().rollout_envs
     is_tiny = envs is not None and envs * len(x) * kernel.size <= _TINY
     suits = is_tiny or min(kernel.shape) <= _NARROW
@@ -47,9 +48,10 @@ def _product(x: Array, kernel: Array, summed: bool) -> Array:
 
 @jax.custom_jvp
 def _transposing_product(x: Array, kernel: Array) -> Array:
-    """x @ kernel, whose gradient copies the narrower operand into its transposition.
+    """Computes x @ kernel, with a gradient that makes a transposed copy of the narrower operand.
 
-    XLA's fast product on a CPU takes no transposed left operand, which a kernel's gradient has.
+    XLA's fast matrix product on a CPU does not accept a transposed left operand, which the gradient
+    of a kernel has.
     """
     return x @ kernel
 
@@ -66,7 +68,7 @@ def _product_tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]
 
 
 def materialized(x: Array) -> Array:
-    """Flat, an array has only one layout, so XLA cannot fold a transposition across this."""
+    """Stops XLA from folding a transposition across this point: a flat array has one layout."""
     return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 
@@ -130,7 +132,10 @@ def _polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
 
 
 def pairs(rows: int, recurrent: bool) -> bool:
-    """Whether to pair actor and critic. Unpaired and without memory, a rollout drops the critic."""
+    """Returns whether to run the actor and the critic as one batched network.
+
+    Without memory they stay unpaired in a rollout, which can then skip the critic.
+    """
     tuning = current()
     return tuning.pairs and rows <= _MOST_PAIRED_ROWS and (recurrent or tuning.rollout_envs is None)
 

@@ -16,14 +16,14 @@ def size_in_bytes(tree: Any) -> int:
 
 
 def program_bytes(compiled: Any) -> int:
-    """What the compiler sets aside on one device."""
+    """Returns the bytes that the compiler reserves for a program on one device."""
     sizes = compiled.memory_analysis()
     outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + outputs
 
 
 def device_memory() -> int:
-    """The bytes that one device offers; for a CPU, the least that any limit leaves."""
+    """Returns the bytes that one device offers. On a CPU, the tightest memory limit decides."""
     stats = jax.local_devices()[0].memory_stats() or {}
     container = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else "max"
     limits = [psutil.virtual_memory().total, *([] if container == "max" else [int(container)])]
@@ -35,7 +35,7 @@ def device_memory() -> int:
 
 @functools.cache
 def _addresses_left(limit: int) -> int:
-    """Measured once, so that a run's own arrays do not count against it twice."""
+    """Returns the address space left. It is cached, so a run's arrays are not counted twice."""
     return max(limit - psutil.Process().memory_info().vms, 0)
 
 

@@ -1,6 +1,7 @@
-"""When resets are computed. The plain form makes one for every environment on every step.
+"""Optimisations that decide when resets are computed.
 
-Whichever form is taken, an environment gets the same reset from the same key.
+The plain form computes a reset for every environment on every step. In every form, an environment
+gets the same reset from the same key.
 """
 
 import functools
@@ -18,14 +19,14 @@ from jaxrl.tuning.choice import current
 Reset = Callable[[Any, Array], Any]  # (what all environments share, [B] keys) -> [B] states
 
 _BYTES, _WINDOW_BYTES = 256, 16 * 2**20
-_OPERATION = 16  # what an operation costs beside its numbers
-_TRIPS = 4  # assumed of a `while_loop`
+_OPERATION = 16  # the fixed cost of an operation, on top of the numbers that it computes
+_TRIPS = 4  # the number of iterations that a `while_loop` is assumed to take
 
 
 def are_early(state_bytes: int, length: int, envs: int) -> bool:
-    """Whether to draw a whole window's resets in one batch before the scan.
+    """Returns whether to compute all the resets of a rollout in one batch before the scan.
 
-    They must be small, each or together.
+    The reset states must be small, either individually or in total.
     """
     return current().early_resets and state_bytes <= max(_BYTES * envs, _WINDOW_BYTES // length)
 
@@ -62,7 +63,7 @@ def only_due(reset: Reset, size: int, shared: Any, keys: Array, due: Array, stat
 
 @only_due.defjvp
 def _(reset: Reset, size: int, primals: Any, tangents: Any) -> Any:
-    """A loop of unknown length cannot be run backwards."""
+    """Differentiates the plain form, since a loop of unknown length cannot be run backwards."""
     shared, keys, due, states = primals
 
     def plain(shared: Any, states: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Loops. On a GPU the host launches each pass of a scan, so there it pays to have few passes."""
+"""Optimised loops. On a GPU the host launches each iteration of a scan, so fewer are faster."""
 
 import functools
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _UNROLLED_EQUATIONS = 4000  # keeps a physics engine's step from being compiled 
 
 
 def scan(step: Step, start: Any, inputs: Any, length: int, unroll: int) -> tuple[Any, Any]:
-    """`jax.lax.scan`, with up to `unroll` steps in a pass: fewer if a step is long to compile."""
+    """Runs `jax.lax.scan`, unrolled by up to `unroll`, or by less if a step is slow to compile."""
     if unroll > 1 and length > 1:
         step = jax.jit(step)  # so that measuring it and scanning it share one trace
         row = jax.tree.map(lambda x: x[0], inputs)
@@ -32,15 +32,19 @@ def scan(step: Step, start: Any, inputs: Any, length: int, unroll: int) -> tuple
 
 
 def _fenced(step: Step, carry: Any, row: Any) -> tuple[Any, Any]:
-    """Unfenced, XLA fuses across steps, and each step's kernels compile apart and repeat work."""
+    """Runs a step and then an optimisation barrier.
+
+    Without the barrier XLA fuses across steps, so that each step's kernels are compiled separately
+    and repeat work.
+    """
     carry, output = step(carry, row)
     return jax.lax.optimization_barrier(carry), output
 
 
 def rollout(step: Step, start: Any, inputs: Any, length: int, envs: int, heavy: bool) -> Any:
-    """The scan over a window's steps. Every array that is carried or put out leads with `envs`.
+    """Scans over the steps of a rollout. Every carried or output array has a leading axis `envs`.
 
-    A `heavy` step is costly or waits for the host, so no packing would speed it up.
+    A `heavy` step is expensive or waits for the host, so packing would not speed it up.
     """
     tuning = current()
 
@@ -86,7 +90,10 @@ def linear_recurrence(start: Array, decay: Array, terms: Array) -> Array:
 def episode_sums(
     carried: Array, terms: Array, ends: Array, decay: ArrayLike = 1.0
 ) -> tuple[Array, Array]:
-    """Running sums that go on from `carried` and start afresh after each end, and what to carry."""
+    """Returns running sums that continue from `carried` and restart after each episode's end.
+
+    It also returns the sums to carry into the next call.
+    """
     terms = jnp.concatenate([terms[:1] + decay * carried, terms[1:]])
     sums = running_sums(terms, decay, jnp.roll(ends, 1, axis=0))
     return sums, jnp.where(ends[-1], 0, sums[-1])

@@ -1,5 +1,7 @@
-"""Leaving out work on padding and on repeats. On an accelerator each decision would wait for the
-host, so only a CPU skips."""
+"""Skips work on padding and on repeated inputs.
+
+This is done only on a CPU, because on an accelerator each decision would wait for the host.
+"""
 
 import functools
 from collections.abc import Callable
@@ -11,18 +13,19 @@ from jax import Array
 
 from jaxrl.tuning.choice import current
 
-_FEW = 4  # steps: skipping some of so few saves less than deciding costs
+_FEW = 4  # with this many steps or fewer, deciding what to skip costs more than it saves
 
 
 def pays(steps: int) -> bool:
-    """Whether to skip among this many steps."""
+    """Returns whether skipping is worthwhile in a sequence of this many steps."""
     return current().skips and steps > _FEW
 
 
 def once_for_each_stretch(function: Callable[[Array], Array], rows: Array) -> Array:
-    """`function(rows)`, for one that maps each vector of ids [T, ..., n] to [T, ..., m] by itself.
+    """Computes `function(rows)`, but only once for each stretch of repeated inputs.
 
-    It is called on [..., n], as often as the most changeable of the T-long series has values.
+    `function` must map each vector of ids independently, from [T, ..., n] to [T, ..., m]. It is
+    called on [..., n], once for each stretch of the length-T sequence that changes most often.
     """
     if rows.ndim < 2 or not pays(len(rows)):
         return function(rows)
@@ -42,8 +45,8 @@ def once_for_each_stretch(function: Callable[[Array], Array], rows: Array) -> Ar
 def fold_first(count: Array, step: Callable[[Any, Array], Any], start: Any, rows: Array) -> Any:
     """Folds `step` over the first `count` rows. Further steps must change nothing that is used.
 
-    Unlike a `while_loop` it has a gradient. That recomputes each step, since the skipped ones would
-    otherwise store zeros for it.
+    Unlike a `while_loop`, this has a gradient. The gradient recomputes each step, since the skipped
+    steps would otherwise store zeros for it.
     """
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -55,7 +58,7 @@ def fold_first(count: Array, step: Callable[[Any, Array], Any], start: Any, rows
 
 @jax.custom_batching.custom_vmap
 def _largest(count: Array) -> Array:
-    """The largest over all axes of `vmap`, under which a `cond` would run both branches."""
+    """Returns the maximum over all `vmap` axes, since a batched `cond` would run both branches."""
     return count
 
 

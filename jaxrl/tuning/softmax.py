@@ -1,8 +1,9 @@
 """Softmax arithmetic over a last axis that is often only a few actions wide.
 
-A reduction is a kernel of its own, and slow over a short axis. A narrow one is written out entry by
-entry instead, and then fuses with what surrounds it. The derivatives are given in closed form: each
-is then one product, where automatic differentiation leaves a chain of small kernels.
+A reduction is a separate kernel, and is slow over a short axis. A narrow reduction is therefore
+written out entry by entry, so that it fuses with the operations around it. The derivatives are
+given in closed form. Each is then one product, whereas automatic differentiation would leave a
+chain of small kernels.
 """
 
 import functools

@@ -21,7 +21,7 @@ class Table(NamedTuple):
 
 
 def tabulate(tree: PyTree) -> tuple[Table, Callable[[Table], PyTree]]:
-    """The table, and the way back from it, which also takes tables with other leading axes."""
+    """Returns the table, and a function that restores the tree, even with other leading axes."""
     arrays, structure = jax.tree.flatten(tree)
     narrow = [i for i, x in enumerate(arrays) if _packs(x)]
     columns = [_to_floats(arrays[i]).reshape(len(arrays[i]), -1) for i in narrow]
