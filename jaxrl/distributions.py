@@ -1,8 +1,9 @@
 """Action distributions. Each takes any leading axes and gives one log-probability per action.
 
-A *sample* is what `log_prob` scores and an *action* is what the environment gets. They differ only
-for Gaussians, whose samples are clipped or squashed into the bounds. Agents store the sample, so
-that a saturated tanh is never inverted. Narrower floats are widened to float32 before any sum.
+A *sample* is what `log_prob` takes, and an *action* is what the environment receives. They differ
+only for Gaussians, whose samples are clipped or squashed into the bounds. Agents store the sample,
+so that a saturated tanh is never inverted. Lower-precision floats are cast to float32 before any
+sum.
 """
 
 import math
@@ -22,33 +23,34 @@ __all__ = ["Categorical", "Distribution", "Gaussian", "MultiCategorical"]
 
 @runtime_checkable
 class Distribution(Protocol):
-    """What a policy's head returns. Any class with these five methods is one."""
+    """The interface of what a policy head returns. Any class with these five methods fits it."""
 
     def sample(self, key: Array) -> Array:
-        """One sample for each row."""
+        """Draws one sample for each element of the batch."""
 
     def mode(self) -> Array:
-        """The sample that a greedy policy takes."""
+        """Returns the sample that a greedy policy takes."""
 
     def action(self, sample: Array) -> Array:
-        """The sample as the environment takes it."""
+        """Converts a sample to the action that the environment receives."""
 
     def log_prob(self, sample: Array) -> Array:
-        """One number for each row."""
+        """Returns the log-probability of each sample in the batch."""
 
     def entropy(self) -> Array:
-        """One number for each row."""
+        """Returns the entropy of each distribution in the batch."""
 
 
 class Categorical(NamedTuple):
-    """One choice among n."""
+    """A distribution over n discrete actions."""
 
     logits: Array  # [..., n]
 
     def masked(self, allowed: Array | None) -> "Categorical":
-        """Forbids the actions that are not `allowed`. A row that allows none becomes uniform.
+        """Forbids the actions that are not `allowed`. If none is allowed, the result is uniform.
 
-        Numbers in place of booleans multiply the probabilities, which are then normalised again.
+        If `allowed` holds numbers instead of booleans, they multiply the probabilities, which are
+        then normalised again.
         """
         if allowed is None:
             return self
@@ -61,7 +63,7 @@ class Categorical(NamedTuple):
         return self.perturbed(jax.random.gumbel(key, self.logits.shape))
 
     def perturbed(self, gumbel: Array) -> Array:
-        """The sample that this [..., n] noise gives."""
+        """Returns the sample for the given [..., n] Gumbel noise."""
         return softmax.argmax(at_least_float32(self.logits) + gumbel)
 
     def mode(self) -> Array:
@@ -71,7 +73,7 @@ class Categorical(NamedTuple):
         return sample
 
     def log_prob(self, sample: Array) -> Array:
-        """A sample that is no choice, such as the padding label -100, gives 0."""
+        """Returns the log-probability, or 0 for an out-of-range sample such as the label -100."""
         return softmax.log_prob_of(at_least_float32(self.logits), sample)
 
     def entropy(self) -> Array:
@@ -79,13 +81,13 @@ class Categorical(NamedTuple):
 
 
 class MultiCategorical(NamedTuple):
-    """Several independent choices, whose samples are stacked on a last axis."""
+    """Several independent categorical distributions, with samples stacked on the last axis."""
 
     parts: tuple[Categorical, ...]
 
     @staticmethod
     def split(logits: Array, sizes: tuple[int, ...]) -> "MultiCategorical":
-        """Cuts [..., sum(sizes)] logits into one part for each size."""
+        """Splits [..., sum(sizes)] logits into one `Categorical` for each size."""
         return MultiCategorical(
             tuple(map(Categorical, jax.lax.split(logits, sizes, logits.ndim - 1)))
         )
@@ -95,7 +97,7 @@ class MultiCategorical(NamedTuple):
         return jnp.stack([part.sample(keys[i]) for i, part in enumerate(self.parts)], -1)
 
     def perturbed(self, gumbel: Array) -> Array:
-        """The sample that this [..., sum(sizes)] noise gives."""
+        """Returns the sample for the given [..., sum(sizes)] Gumbel noise."""
         noises = jax.lax.split(gumbel, [p.logits.shape[-1] for p in self.parts], gumbel.ndim - 1)
         return jnp.stack([p.perturbed(x) for p, x in zip(self.parts, noises, strict=True)], -1)
 
@@ -115,7 +117,7 @@ class MultiCategorical(NamedTuple):
 class Gaussian(NamedTuple):
     """A diagonal Gaussian whose actions are clipped to the bounds, or squashed into them.
 
-    With `stretch`, the samples -1 and 1 stand for the two bounds, wherever both are finite.
+    With `stretch`, the samples -1 and 1 map to the two bounds, wherever both are finite.
     """
 
     mean: Array  # [..., d]
@@ -129,7 +131,7 @@ class Gaussian(NamedTuple):
         return self.perturbed(jax.random.normal(key, self.mean.shape))
 
     def perturbed(self, normal: Array) -> Array:
-        """The sample that this [..., d] noise gives."""
+        """Returns the sample for the given [..., d] standard normal noise."""
         return at_least_float32(self.mean) + jnp.exp(at_least_float32(self.log_std)) * normal
 
     def mode(self) -> Array:
@@ -147,7 +149,7 @@ class Gaussian(NamedTuple):
         return jnp.clip(sample, low, high)
 
     def sample_of(self, action: Array) -> Array:
-        """The reverse of `action`, for an action that is first clipped to the bounds."""
+        """Inverts `action`. The action is first clipped to the bounds."""
         low, high = (jnp.ravel(jnp.asarray(x, jnp.float32)) for x in (self.low, self.high))
         action = jnp.clip(action.reshape(self.mean.shape), low, high)
         bounded = (self.stretch | self.squash) & jnp.isfinite(low) & jnp.isfinite(high)
@@ -156,7 +158,7 @@ class Gaussian(NamedTuple):
         return jnp.arctanh(jnp.clip(sample, -0.999, 0.999)) if self.squash else sample
 
     def log_prob(self, sample: Array) -> Array:
-        """The log-density of the sample; when squashing, that of its tanh."""
+        """Returns the log-density of the sample, or with `squash` the log-density of its tanh."""
         sample, log_std = at_least_float32(sample), at_least_float32(self.log_std)
         z = (sample - self.mean) * jnp.exp(-log_std)
         density = -(z**2) / 2 - log_std - math.log(2 * math.pi) / 2
@@ -171,7 +173,10 @@ class Gaussian(NamedTuple):
 
 
 class Joint(NamedTuple):
-    """Independent choices and numbers. A sample is one float vector, with the choices first."""
+    """A distribution over actions with independent discrete and continuous parts.
+
+    A sample is one float vector, with the discrete part first.
+    """
 
     discrete: MultiCategorical
     continuous: Gaussian
@@ -181,7 +186,7 @@ class Joint(NamedTuple):
         return _joined(self.discrete.sample(keys[0]), self.continuous.sample(keys[1]))
 
     def perturbed(self, noise: Array) -> Array:
-        """The sample that this noise gives: Gumbel for each logit, then normal for each number."""
+        """Returns the sample for the given noise: Gumbel for the logits, followed by normal."""
         gumbel, normal = self._split(noise)
         return _joined(self.discrete.perturbed(gumbel), self.continuous.perturbed(normal))
 
@@ -212,7 +217,7 @@ def _joined(choices: Array, numbers: Array) -> Array:
 
 
 def first_row(policy: Any) -> Any:
-    """A distribution over one row, without that leading axis. A Gaussian's bounds have none."""
+    """Removes a distribution's leading axis of size 1. A Gaussian's bounds have no such axis."""
     if isinstance(policy, Gaussian):
         return policy._replace(mean=policy.mean[0], log_std=policy.log_std[0])
     if isinstance(policy, Joint):
@@ -220,5 +225,5 @@ def first_row(policy: Any) -> Any:
     return jax.tree.map(lambda x: x[0], policy)
 
 
-# Ours can also be `perturbed` with noise that was drawn beforehand.
+# The built-in distributions can also sample from noise drawn beforehand, with `perturbed`.
 Perturbable = Categorical | MultiCategorical | Gaussian | Joint

@@ -1,6 +1,8 @@
-"""Frozen pytrees of documented settings: how they are declared, checked and read from text.
+"""How the settings of agents and environments are declared, checked and parsed from text.
 
-Floats are leaves, so `vmap` sweeps them. Whatever sets a shape or a trip count is static.
+Settings are the fields of a frozen dataclass that is also a pytree. Float settings are traced: they
+are leaves, so `vmap` can sweep them. Settings that decide a shape or the length of a loop are
+static: they are compiled in.
 """
 
 import dataclasses
@@ -22,30 +24,34 @@ __all__ = ["Settings", "inherited", "opaque", "static", "traced"]
 
 
 def traced(default: Any, doc: str, **bounds: float) -> Any:
-    """Declares a float setting. `bounds` are `low` and `high` (inclusive), `above` and `below`."""
+    """Declares a float setting, which can be changed or swept without recompiling.
+
+    `doc` is its help text. `bounds` may be `low` and `high`, which are inclusive, or `above` and
+    `below`, which are exclusive.
+    """
     return struct.field(default=default, metadata={"doc": doc, **bounds})
 
 
 def static(default: Any, doc: str, **bounds: float) -> Any:
-    """Declares a setting that is compiled in, with the same `bounds` as `traced`."""
+    """Declares a setting that is compiled in. It takes the same `bounds` as `traced`."""
     return struct.field(pytree_node=False, default=default, metadata={"doc": doc, **bounds})
 
 
 def inherited(parent: type, name: str, default: Any = dataclasses.MISSING) -> Any:
-    """Redeclares the setting of a parent, or of any class, perhaps with another default."""
+    """Reuses a setting of a parent or any other class, optionally with a different default."""
     field = {field.name: field for field in dataclasses.fields(parent)}[name]
     default = field.default if default is dataclasses.MISSING else default
     return dataclasses.field(default=default, metadata=field.metadata)
 
 
 def opaque(default: Any = dataclasses.MISSING) -> Any:
-    """Declares a static field that has no text form, and so no flag: a function or a module."""
+    """Declares a static field, such as a function or module, that has no command-line flag."""
     return struct.field(pytree_node=False, default=default)
 
 
 @dataclass_transform(frozen_default=True)
 class Settings:
-    """The base of agents and environments. Subclasses become frozen dataclass pytrees."""
+    """The base class of agents and environments. Subclasses become frozen dataclass pytrees."""
 
     def __init_subclass__(cls) -> None:
         _take_new_defaults(cls)
@@ -58,12 +64,12 @@ class Settings:
                 object.__setattr__(self, field.name, tuple(value))  # static values must hash
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some settings changed."""
+        """Returns a copy with some settings changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
 
 def _take_new_defaults(cls: Any) -> None:
-    """`clip = 0.1` in a subclass, annotated or not, is a new default for the same setting."""
+    """Treats `clip = 0.1` in a subclass, annotated or not, as a new default for that setting."""
     own = inspect.get_annotations(cls)
     for name, field in getattr(cls, "__dataclass_fields__", {}).items():
         value = vars(cls).get(name, field)
@@ -85,9 +91,9 @@ def _take_new_defaults(cls: Any) -> None:
 def _register(cls: type) -> None:
     """Makes a dataclass a pytree whose structure differs from that of every other class.
 
-    With `jax.tree_util.register_dataclass`, which flax uses, classes with like fields have equal
-    structures and differ only in their hashes. Now and then `jit` would reuse one's program for
-    the other.
+    With `jax.tree_util.register_dataclass`, which flax uses, classes with the same fields have
+    equal tree structures that differ only in their hashes. `jit` would then occasionally reuse the
+    program of one class for another.
     """
     is_leaf = {f.name: f.metadata.get("pytree_node", True) for f in dataclasses.fields(cls)}
     leaves = [name for name in is_leaf if is_leaf[name]]
@@ -113,7 +119,7 @@ def _register(cls: type) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """What is known about one setting."""
+    """One setting's name, type, default, help text and bounds."""
 
     name: str
     kind: Any  # its type annotation
@@ -180,9 +186,10 @@ def settings_of(cls: type) -> dict[str, Setting]:
 
 
 def check_settings(settings: Any) -> None:
-    """Raises if a setting of this object, or of one that it wraps, is out of range.
+    """Raises `BadInput` if a setting of this object, or of one that it wraps, is invalid.
 
-    This is no part of the constructor, which unflattening calls with tracers and placeholders.
+    The constructor cannot do this check, because JAX calls it with tracers and placeholders when it
+    unflattens the pytree.
     """
     for name, setting in settings_of(type(settings)).items():
         setting.check(getattr(settings, name))

@@ -1,4 +1,4 @@
-"""Descriptions of observations and actions. They are hashable, so they can be static under jit."""
+"""Observation and action spaces. They are hashable, so they can be static under jit."""
 
 import dataclasses
 from typing import Any
@@ -29,7 +29,7 @@ class Discrete:
 class MultiDiscrete:
     """A vector whose entry i is an integer from 0 to sizes[i] - 1.
 
-    For observations, `sizes` may be given as an array of any shape. It is kept flat.
+    For observations, `sizes` may be an array of any shape. It is stored flattened.
     """
 
     sizes: tuple[int, ...]
@@ -43,12 +43,12 @@ class MultiDiscrete:
 
     @property
     def choices(self) -> int:
-        """The number of logits, and the width of an action mask: the parts side by side."""
+        """The number of logits and the width of an action mask, with all entries concatenated."""
         return sum(self.sizes)
 
 
 class Box:
-    """An array, with optional bounds. A bound near float32's largest value stands for none."""
+    """An array with optional bounds. A bound near the largest float32 counts as infinite."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Box:
         *,
         channels_first: bool | None = None,
     ) -> None:
-        """`channels_first` tells how an image is laid out. By default its shape does."""
+        """`channels_first` gives an image's layout. By default it is inferred from the shape."""
         self.shape, self.dtype = tuple(shape), np.dtype(dtype)
         if channels_first is None and len(self.shape) == 3:
             channels, *sides = self.shape
@@ -89,7 +89,7 @@ def _bound(value: ArrayLike) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Mixed:
-    """An action with parts of both kinds, as one float vector: the choices, then the numbers."""
+    """An action with a discrete and a continuous part, as one float vector in that order."""
 
     discrete: MultiDiscrete
     continuous: Box  # a vector
@@ -108,7 +108,7 @@ Space = Discrete | MultiDiscrete | Box | Mixed
 
 
 def sizes_of(space: Space) -> tuple[int, ...]:
-    """How many values each discrete entry of a space has."""
+    """Returns the number of possible values of each discrete entry of a space."""
     if isinstance(space, Mixed):
         space = space.discrete
     if isinstance(space, Box):
@@ -117,12 +117,12 @@ def sizes_of(space: Space) -> tuple[int, ...]:
 
 
 def nan_unless_choice(x: Any, sizes: tuple[int, ...], xp: Any) -> Any:
-    """[..., len(sizes)] floats, with NaN for each that is no whole number below its size."""
+    """Puts NaN in each entry of [..., len(sizes)] that is not an integer in [0, its size)."""
     return xp.where((x == xp.round(x)) & (x >= 0) & (x < np.array(sizes)), x, np.nan)
 
 
 def like(box: Box, shape: tuple[int, ...], dtype: DTypeLike, *bounds: ArrayLike) -> Box:
-    """Another Box, whose images are laid out as in this one."""
+    """Returns a new Box with the same image layout as `box`."""
     return Box(shape, dtype, *bounds, channels_first=box.channels_first)
 
 
@@ -132,7 +132,7 @@ def zeros(spaces: Any, *leading: int) -> Any:
 
 
 def sample(space: Space, key: jax.Array, allowed: jax.Array | None = None) -> jax.Array:
-    """A uniform action among those `allowed`. Where a Box has no bounds it is standard normal."""
+    """Draws an action uniformly from those `allowed`. Unbounded Box entries are standard normal."""
     if isinstance(space, Mixed):
         keys = jax.random.split(key)
         parts = sample(space.discrete, keys[0], allowed), sample(space.continuous, keys[1])

@@ -1,6 +1,7 @@
-"""The two protocols, `Env` and `Agent`, and the records that pass between them and the loop.
+"""The `Env` and `Agent` interfaces, and the data that they exchange with the training loop.
 
-In shapes, T is time, B the environments, and A the agent axis, which is absent for one agent.
+In shapes, T is the number of time steps, B the number of parallel environments, and A the number of
+agents. A single-agent environment has no A axis, which is written [*A].
 """
 
 import dataclasses
@@ -32,12 +33,13 @@ __all__ = [
 
 PyTree = Any
 Metrics = dict[str, Array]
-CARRY = 2**30  # where a `Counter` carries over
-PRIVILEGED = "privileged"  # the constant of a spec that names the entries for a critic alone
+CARRY = 2**30  # the value at which a `Counter` carries from `low` into `high`
+# The key in `Spec.constants` that lists the observation entries only the critic sees.
+PRIVILEGED = "privileged"
 
 
 def avoiding_names(metrics: Metrics, *taken: str) -> Metrics:
-    """An agent's metrics, with "agent_" before each name that is about to get another meaning."""
+    """Prefixes "agent_" to each metric whose name is in `taken`, to avoid a clash."""
     return {f"agent_{name}" if name in taken else name: x for name, x in metrics.items()}
 
 
@@ -45,13 +47,14 @@ def avoiding_names(metrics: Metrics, *taken: str) -> Metrics:
 class Spec:
     """What an agent may know about an environment before it acts."""
 
-    obs: PyTree  # of spaces, for one agent
-    action: Space  # for one agent
-    action_mask: bool = False  # time steps carry one
-    agents: int | None = None  # the size of the agent axis
-    horizon: int | None = None  # episodes are padded to this length, and so start together
+    obs: PyTree  # a pytree of spaces that describes one agent's observation
+    action: Space  # one agent's action space
+    action_mask: bool = False  # whether time steps carry an action mask
+    agents: int | None = None  # the size of the agent axis, or None for a single agent
+    # If set, episodes are padded to this length, so they all start together.
+    horizon: int | None = None
     constants: dict[str, Any] = dataclasses.field(default_factory=dict)  # plain values and tuples
-    state: Space | None = None  # a team's global state, which rows carry as the label "state"
+    state: Space | None = None  # a team's global state; time steps carry it as the label "state"
     # Whether a wrapper stacks frames or repeats actions, which an export must not leave out.
     stacks_or_repeats: bool = dataclasses.field(default=False, compare=False, repr=False)
 
@@ -60,15 +63,18 @@ class Spec:
 
 
 class TimeStep(struct.PyTreeNode):
-    """One row: an observation, and the reward and flags that came with it.
+    """One time step: an observation, with the reward and flags that came with it.
 
-    An episode's final observation is an ordinary row marked `last`. The action taken on it is
-    ignored, and the next row is the `first` of a new episode.
+    An episode's final observation is an ordinary time step with `last` set. The action taken on it
+    is ignored, and the next time step starts a new episode and has `first` set.
 
-    `stats` are scalars that are reported per episode. "reward", if present, is summed into the
-    return in place of `reward`; "game_over", if present, closes an episode's statistics in place
-    of `last`; any other, such as "success", is read from the row that closes them. In a team,
-    "agent_rewards" [A], if present, is summed into each agent's own return in place of `reward`.
+    `stats` holds scalars that are reported for each episode. Most of them, such as "success", are
+    read from the episode's final time step. Three optional names are special. "reward" is summed
+    into the reported return instead of `reward`. "game_over" marks the end of an episode's
+    statistics instead of `last`. In a team, "agent_rewards" [A] is summed into each agent's own
+    return instead of `reward`.
+
+    `labels` holds extra arrays for the agent's `learn`, which the policy does not see.
     """
 
     obs: PyTree  # [*A, ...]
@@ -79,11 +85,14 @@ class TimeStep(struct.PyTreeNode):
     alive: Array | None = None  # [A]
     action_mask: Array | None = None  # [*A, actions]; true where an action is allowed
     stats: dict[str, Array] = struct.field(default_factory=dict)
-    labels: dict[str, Array] = struct.field(default_factory=dict)  # kept for `learn`
+    labels: dict[str, Array] = struct.field(default_factory=dict)  # stored for `learn`
 
     @staticmethod
     def start(obs: PyTree, *, agents: int | None = None, **others: Any) -> "TimeStep":
-        """The first row of an episode. It must hold the same stats and labels as later rows."""
+        """Builds an episode's first time step.
+
+        It must have the same entries in `stats` and `labels` as all later time steps.
+        """
         shape = () if agents is None else (agents,)
         first, last = jnp.array(True), jnp.array(False)
         reward, terminated = jnp.zeros(shape, jnp.float32), jnp.zeros(shape, bool)
@@ -97,7 +106,10 @@ class TimeStep(struct.PyTreeNode):
         truncated: ArrayLike = False,
         **others: Any,
     ) -> "TimeStep":
-        """The row that follows an action. One agent's `terminated` ends the episode for all."""
+        """Builds the time step that follows an action.
+
+        In a team, the episode ends for all agents as soon as one of them is `terminated`.
+        """
         reward = jnp.asarray(reward, jnp.float32)
         terminated = jnp.broadcast_to(jnp.asarray(terminated, bool), reward.shape)
         last = terminated.any() | jnp.asarray(truncated, bool)
@@ -105,68 +117,82 @@ class TimeStep(struct.PyTreeNode):
 
     @property
     def score(self) -> Array:
-        """This row's part of the reported return: the raw reward, averaged over agents."""
+        """This time step's contribution to the reported return.
+
+        It is the raw reward, averaged over the agents of a team.
+        """
         if "reward" in self.stats:
             return self.stats["reward"]
         return self.reward.mean(-1) if self.reward.ndim > self.last.ndim else self.reward
 
     @property
     def game_over(self) -> Array:
-        """Whether this row closes an episode's statistics."""
+        """Whether the episode's statistics end at this time step."""
         return self.stats.get("game_over", self.last)
 
 
 class WithLogProb(NamedTuple):
-    """The extras of an agent that acts with a lag. The window keeps the two apart."""
+    """The extras from `act`, together with the log-probability of the action.
+
+    An agent returns this when it acts with the previous update's parameters (`acts_with_lag`). The
+    `Trajectory` stores the two parts in separate fields.
+    """
 
     extras: PyTree
     log_prob: Array
 
 
 class Trajectory(struct.PyTreeNode):
-    """A window of T transitions. Its last row is the first row of the next window."""
+    """A rollout of T transitions in each of B environments.
+
+    It holds T + 1 time steps. The last one is also the first time step of the next rollout.
+    """
 
     steps: TimeStep  # [T + 1, B]
     action: Array  # [T, B]
     extras: PyTree  # [T, B]; whatever `act` recorded
-    start_memory: PyTree  # [B]; before acting on the first row
-    end_memory: PyTree  # [B]; before acting on the last row
-    ended: Array  # [T, B]; the transition completed an episode
+    start_memory: PyTree  # [B]; the recurrent state before acting on the first time step
+    end_memory: PyTree  # [B]; the recurrent state before acting on the last time step
+    ended: Array  # [T, B]; whether the transition completed an episode
     episodes: dict[str, Array]  # [T, B]; that episode's return, length and stats, where `ended`
-    acting_log_probs: Array | None = None  # [T, B]; of the actions, if older weights took them
-    log_probs: Array | None = None  # [T, B]; of the actions by the present weights, in A2C's loss
+    # [T, B]; the actions' log-probabilities when they were taken, if older parameters took them.
+    acting_log_probs: Array | None = None
+    # [T, B]; their log-probabilities under the current parameters, set inside A2C's loss.
+    log_probs: Array | None = None
 
     @property
     def valid(self) -> Array:
-        """[T, B]: the real transitions. The step from a `last` row is only a reset."""
+        """[T, B]: the mask of real transitions. A step from a `last` time step only resets."""
         return ~self.steps.last[:-1]
 
     @property
     def samples(self) -> Array:
-        """[T, B]: the extras of A2C and PPO, which are the actions before clipping or squashing."""
+        """[T, B]: the actions before clipping or squashing, which A2C and PPO record as extras."""
         return self.extras
 
     @property
     def before(self) -> TimeStep:
-        """[T, B]: the rows that were acted on."""
+        """[T, B]: the time steps on which the actions were taken."""
         return jax.tree.map(lambda x: x[:-1], self.steps)
 
     @property
     def after(self) -> TimeStep:
-        """[T, B]: the true successors of those rows, with the reward for each action."""
+        """[T, B]: the time step that followed each action, with the reward for that action."""
         return jax.tree.map(lambda x: x[1:], self.steps)
 
 
 class AgentState(struct.PyTreeNode):
-    """All that an agent learns or keeps between updates."""
+    """Everything that an agent learns or keeps between updates."""
 
     spec: Spec = struct.field(pytree_node=False)
-    shared: PyTree  # equal on all devices: weights, optimisers, running statistics
-    per_env: PyTree = None  # [B]: replay and kept rows; sharded, and not available to `act`
+    shared: PyTree  # the same on all devices: parameters, optimiser states, running statistics
+    # [B]; data for each environment, such as a replay buffer. It is sharded across devices, and is
+    # not available to `act`.
+    per_env: PyTree = None
 
 
 class Counter(NamedTuple):
-    """A count that outgrows int32, as high * CARRY + low. Read it with `int`."""
+    """A count that can exceed int32, stored as high * CARRY + low. Read it with `int`."""
 
     high: Array
     low: Array
@@ -183,53 +209,56 @@ class Counter(NamedTuple):
 
 
 class Actors(struct.PyTreeNode):
-    """The B environments in play, and what acting on them carries from step to step."""
+    """The B running environments, and the state that acting carries from step to step."""
 
     env_state: PyTree  # [B]
-    timestep: TimeStep  # [B]; the row to act on next
+    timestep: TimeStep  # [B]; the time step to act on next
     memory: PyTree  # [B]
     episode: dict[str, Array]  # [B]; the return and length so far
 
 
 class TrainState(struct.PyTreeNode):
-    """Everything that a run needs in order to go on."""
+    """Everything that is needed to continue training."""
 
     agent: AgentState
     actors: Actors
     key: Array  # the data of a threefry key; each update folds its number into it
     updates: Array
-    env_steps: Counter  # valid transitions
-    acting: PyTree = None  # with a lag, `agent.shared` as it was an update ago
+    env_steps: Counter  # the number of valid transitions so far
+    acting: PyTree = None  # with `acts_with_lag`, `agent.shared` as it was one update ago
 
     def with_per_env(self, per_env: PyTree) -> "TrainState":
-        """With None, the state without its replay."""
+        """Returns a copy with `agent.per_env` replaced. Pass None to drop the replay buffer."""
         return self.replace(agent=self.agent.replace(per_env=per_env))
 
 
 class Persistent(struct.PyTreeNode):
     """Marks a part of an environment's state that survives resets.
 
-    It starts equal in all environments, is averaged over them after each iteration, and is
-    handed to evaluation.
+    The value starts equal in all environments and is averaged over them after each update.
+    Evaluation uses the value from training.
     """
 
     value: PyTree  # of floats
 
 
 class Env(Settings):
-    """One environment, as pure functions. The loop batches it and resets it.
+    """A single environment, written as pure functions. The training loop batches and resets it.
 
-    `progress` runs from 0 to 1 over training, for curricula. Evaluation passes 1.
+    `progress` rises from 0 to 1 over training, and can drive a curriculum. Evaluation passes 1.
     """
 
     @property
     def on_host(self) -> bool:
-        """A host environment is batched already and resets itself: see `jaxrl.envs.host`."""
+        """Whether the environment runs outside JAX, as those of Gymnasium and envpool do.
+
+        Such a host environment is already batched and resets itself. See `jaxrl.envs.host`.
+        """
         return False
 
     @property
     def eval_episodes(self) -> int:
-        """How many episodes an evaluation plays by default."""
+        """The default number of episodes in an evaluation."""
         return 128
 
     @property
@@ -237,79 +266,95 @@ class Env(Settings):
         raise NotImplementedError
 
     def reset(self, key: Array, progress: ArrayLike) -> tuple[PyTree, TimeStep]:
-        """Returns the state and the row that start an episode."""
+        """Returns the state and the first time step of a new episode."""
         raise NotImplementedError
 
     def step(
         self, state: PyTree, action: Array, key: Array, progress: ArrayLike
     ) -> tuple[PyTree, TimeStep]:
-        """Returns the state and the row after `action`, without resetting."""
+        """Returns the state and the time step after `action`. It does not reset the episode."""
         raise NotImplementedError
 
     def render(self, state: PyTree, extras: PyTree = None) -> np.ndarray:
-        """Draws a state as [height, width, 3] uint8, on the host. `extras` come from `act`."""
+        """Draws a state as a [height, width, 3] uint8 image.
+
+        It runs outside compiled code. `extras` is what the agent's `act` recorded.
+        """
         raise BadInput(f"{type(self).__name__} has no `render` method, so it has no video.")
 
     def describe(self, state: PyTree) -> str | None:
-        """What an episode that ended in this state arrived at, as a line for the run's report.
+        """Returns one line for the run's report on the outcome of an episode that ended in `state`.
 
-        It runs on the host. Return None for every state or for none.
+        It runs outside compiled code. Return None either for every state or for no state.
         """
         return None
 
 
 class Agent(Settings):
-    """An algorithm and its settings, among them `learning_rate`, `num_envs`, `rollout_length`."""
+    """The base class of algorithms.
+
+    An agent's fields are its settings, such as `learning_rate`, `num_envs` and `rollout_length`.
+    """
 
     @property
     def multi_agent(self) -> bool:
-        """Whether it needs time steps with an agent axis."""
+        """Whether the agent requires a multi-agent environment, with an agent axis."""
         return False
 
     @property
     def plays_teams(self) -> bool:
-        """Whether it can take them."""
+        """Whether the agent supports multi-agent environments."""
         return self.multi_agent
 
     @property
     def acts_with_lag(self) -> bool:
-        """Whether the state of one update ago plays each window. `act` then gives `WithLogProb`."""
+        """Whether each rollout is collected with the agent's state from one update earlier.
+
+        If so, `act` must return its extras as a `WithLogProb`.
+        """
         return False
 
     def batch_shape(self, spec: Spec) -> tuple[int, int]:
-        """(T, B): the steps and the environments of one iteration."""
+        """Returns (T, B): the rollout length and the number of environments in one update."""
         settings: Any = self
         return settings.rollout_length, settings.num_envs
 
     def check(self, spec: Spec, devices: int = 1) -> None:
-        """Raises `BadInput` if the settings suit neither each other nor the environment."""
+        """Raises `BadInput` if the settings conflict with each other or with the environment."""
 
     def init(self, spec: Spec, key: Array) -> AgentState:
         raise NotImplementedError
 
     def initial_memory(self, spec: Spec) -> PyTree:
-        """One environment's memory, all zeros. `act` must clear it on a `first` row."""
+        """Returns the initial memory (recurrent state) for one environment, which is all zeros.
+
+        `act` must clear the memory on a time step that has `first` set.
+        """
         return ()
 
     def noise(self, spec: Spec, key: Array) -> PyTree:
-        """The randomness of one `act`; by default the key itself.
+        """Returns the random input for one call of `act`. By default it is the key itself.
 
-        The loop calls this for a whole window at once, which is faster than sampling in each step.
+        The training loop draws the noise for a whole rollout at once, which is faster than sampling
+        at each step.
         """
         return key
 
     def act(
         self, state: AgentState, memory: PyTree, timestep: TimeStep, noise: PyTree, greedy: bool
     ) -> tuple[Array, PyTree, PyTree]:
-        """Acts in one environment; the loop vmaps it. Returns action, memory and extras."""
+        """Chooses an action in one environment. The training loop vmaps it over environments.
+
+        It returns the action, the new memory, and any extras to record for `learn`.
+        """
         raise NotImplementedError
 
     def policy_and_value(
         self, state: AgentState, memory: PyTree, timestep: TimeStep
     ) -> tuple[Any, Array | None]:
-        """For `jaxrl.Policy`: the distribution that `act` draws from, and the value if it has one.
+        """Returns the distribution that `act` samples from, and the value estimate or None.
 
-        The value is in the units of the environment's rewards.
+        `jaxrl.Policy` calls this. The value is in the units of the environment's rewards.
         """
         raise BadInput(
             f"{type(self).__name__} gives only actions. For their probabilities and the value, an "
@@ -324,22 +369,23 @@ class Agent(Settings):
         progress: ArrayLike,
         axis_name: str | None,
     ) -> tuple[AgentState, Metrics]:
-        """Learns from this device's environments. `key` is the same on all devices.
+        """Performs one update on the rollout from this device's environments.
 
-        The metrics are scalars. The divergence guard watches those named `*loss`, `*grad_norm`.
+        It returns the new state and a dict of scalar metrics. `key` is the same on all devices. The
+        check for divergence watches the metrics whose names end in `loss` or `grad_norm`.
         """
         raise NotImplementedError
 
     def stages(self, steps: int) -> "list[Stage]":
-        """The stages of a run of `steps`. The last one trains this agent itself."""
+        """Splits a run of `steps` steps into stages. The last stage trains this agent itself."""
         return [Stage("train", self, steps)]
 
 
 class Stage(NamedTuple):
-    """One part of a run, compiled once."""
+    """One phase of a run, with its own agent and number of steps. Each is compiled once."""
 
     name: str
     agent: Agent
     steps: int
-    # Maps the previous stage's final state and this stage's fresh one to the state to start from.
+    # Builds this stage's starting state from the previous stage's final state and a fresh state.
     hand_over: Callable[[AgentState, AgentState], AgentState] | None = None

@@ -1,4 +1,4 @@
-"""What agents share: `fit`, optimisers, shuffling, a replay, running statistics and wrapping."""
+"""Building blocks of agents: `fit`, optimisers, a replay buffer, statistics and wrappers."""
 
 import functools
 

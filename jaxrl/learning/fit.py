@@ -1,4 +1,4 @@
-"""`fit`: the epochs, minibatches, device averaging and optimiser steps of every agent."""
+"""`fit`, which runs every agent's epochs and minibatches and averages gradients over devices."""
 
 import functools
 from collections.abc import Callable
@@ -21,11 +21,12 @@ __all__ = ["Model", "device_share", "fit"]
 Loss = Callable[[PyTree, PyTree], tuple[Array, Metrics]]
 Mask = Callable[[PyTree], Array]
 
-_is_weighed = jax.make_user_context(False)  # whether `fit` weighs the loss that is being traced
+# Whether `fit` already weights the loss being traced by each device's valid samples.
+_is_weighed = jax.make_user_context(False)
 
 
 class Model(NamedTuple):
-    """Weights as an ordinary pytree, and their optimiser's state."""
+    """A network's parameters, as an ordinary pytree, and the state of their optimiser."""
 
     params: PyTree
     optimizer_state: PyTree
@@ -51,18 +52,20 @@ def fit(
 ) -> tuple[Model, Metrics]:
     """Takes `epochs * minibatches` optimiser steps on `loss(params, minibatch) -> loss, metrics`.
 
-    Gradients and metrics are averaged over the devices of `axis_name`, before any clipping. The
-    optimiser gets optax's `value`, `grad` and `value_fn` too.
+    Gradients and metrics are averaged over the devices of `axis_name` before any gradient clipping.
+    The optimiser also receives optax's extra arguments `value`, `grad` and `value_fn`.
 
     Args:
-        key: Shuffles the batch and drives dropout; needed for either.
-        axis: The axis of every array in `batch` that minibatches divide.
-        stop: Given a step's metrics, whether to skip that step and all later ones.
-        valid: Given a minibatch, the mask over which the loss and the metrics are means. Each
-            device then weighs as much as it has valid rows. Without it, all weigh the same.
+        key: The random key for shuffling the batch and for dropout. It is required for either.
+        axis: The axis along which every array in `batch` is split into minibatches.
+        stop: A function of a step's metrics. If it returns true, that step and all later ones are
+            skipped.
+        valid: A function that returns a minibatch's mask, over which the loss and the metrics are
+            means. Each device is then weighted by its number of valid samples. Without it, all
+            devices have equal weight.
 
     Returns:
-        The new model, and the means over the steps of the metrics, "loss" and "grad_norm".
+        The new model, and the metrics averaged over the steps, with "loss" and "grad_norm" added.
     """
     if isinstance(model.params, dict) and isinstance(model.params.get("scales"), Scales):
         raise BadInput(
@@ -90,7 +93,7 @@ def fit(
         updates, optimizer_state = update(grads, optimizer_state, weights, **extra)
         weights, states = optax.apply_updates((weights, states), (updates, change))
         stepped = weights, optimizer_state, states
-        # One packed row a step, since each output of a scan costs a kernel.
+        # Pack each step's metrics into one array, since each output of a scan costs a kernel.
         names[:] = sorted(metrics)
         row = jnp.stack([~stopped, *(metrics[name] for name in names)], dtype=jnp.float32)
         if stop is not None:
@@ -108,17 +111,17 @@ def fit(
             step, start, draws, steps, current().fit_unroll
         )
     means = dict(zip(names, table[:, 1:].mean(0, where=table[:, :1] > 0), strict=True))
-    # A finite gradient can still give a step that is not, which the divergence guard must see.
+    # A finite gradient can still give non-finite parameters, which must be reported as divergence.
     finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(weights)]).all()
     means["grad_norm"] = jnp.where(finite, means["grad_norm"], jnp.nan)
     return Model(module_state.joined(unflatten(weights), states), unflatten(optimizer_state)), means
 
 
 def device_share(mask: Array, axis_name: str | None) -> Array | float:
-    """The factor that turns the device average of local masked means into the global one.
+    """Returns the factor that makes the devices' masked means average to the global masked mean.
 
-    It is for a loss whose terms have different masks, which `fit` cannot weigh by one `valid`.
-    Where `fit` was given `valid` it is 1, so that nothing is weighed twice.
+    Use it in a loss whose terms have different masks, which `fit` cannot weight with a single
+    `valid`. If `fit` was given `valid`, the factor is 1, so that nothing is weighted twice.
     """
     if axis_name is None or _is_weighed.value:
         return 1.0
@@ -127,7 +130,7 @@ def device_share(mask: Array, axis_name: str | None) -> Array | float:
 
 
 def weights_of(tree: PyTree) -> list[Any]:
-    """The arrays that the `Model`s in a tree train; without one, all of its arrays."""
+    """Returns the trained arrays of the `Model`s in a tree, or all arrays if it has no `Model`."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Model))
     params = [node.params for node in nodes if isinstance(node, Model)] or tree
     leaves = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Scales))
@@ -135,7 +138,7 @@ def weights_of(tree: PyTree) -> list[Any]:
 
 
 def _gradient(loss: Loss, weights: PyTree, states: PyTree, minibatch: PyTree, key: Array) -> Any:
-    """The gradient, the metrics, and the change of the networks' batch statistics."""
+    """Returns the gradient, the metrics, and the change in the networks' batch statistics."""
     of_weights = functools.partial(module_state.in_training, lambda x: loss(x, minibatch))
     (value, (metrics, change)), grads = jax.value_and_grad(of_weights, has_aux=True)(
         weights, states, key
@@ -147,7 +150,7 @@ def _gradient(loss: Loss, weights: PyTree, states: PyTree, minibatch: PyTree, ke
 
 
 def _averaged(tree: PyTree, mask: Any, axis_name: str | None) -> PyTree:
-    """The mean over the devices, of which each weighs as much as its mask holds rows."""
+    """Averages over devices, weighting each by the number of samples that its mask selects."""
     if axis_name is None:
         return tree
     count = jnp.float32(1) if mask is None else mask.sum(dtype=jnp.float32)
@@ -156,7 +159,7 @@ def _averaged(tree: PyTree, mask: Any, axis_name: str | None) -> PyTree:
 
 
 def _shuffled(key: Array | None, batch: PyTree, axis: int, epochs: int, minibatches: int) -> Array:
-    """[steps, rows]: the indices of each minibatch."""
+    """Returns the indices of each minibatch, as [steps, samples]."""
     assert key is not None, "several minibatches need a key"
     size = jax.tree.leaves(batch)[0].shape[axis]
     check_divides(size, "rows", minibatches, "minibatches")
@@ -176,7 +179,10 @@ def _dropout_keys(key: Array | None, steps: int, axis_name: str | None) -> Array
 
 
 def _loss_function(gradient: Callable[[PyTree], Any]) -> Callable[[PyTree], Array]:
-    """For line searches. Its derivative is the averaged gradient, so all devices search alike."""
+    """Builds the loss function that an optimiser's line search calls.
+
+    Its derivative is the gradient averaged over devices, so all devices take the same step.
+    """
     loss = jax.custom_jvp(lambda weights: gradient(weights)[1]["loss"])
 
     @loss.defjvp

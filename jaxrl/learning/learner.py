@@ -1,4 +1,4 @@
-"""The settings that every gradient-trained agent has, and the optimiser that they describe."""
+"""The settings that all gradient-trained agents share, and the optimiser built from them."""
 
 from typing import Any, Literal
 
@@ -17,26 +17,41 @@ _TINY = 1e-20  # keeps the square root differentiable at 0, for gradients throug
 
 
 class Learner(Agent):
-    """An agent with a batch size and an optimiser."""
+    """The base class of agents that have a rollout size and an optimiser."""
 
-    learning_rate: float = traced(3e-4, "The optimiser's step size.", low=0)
-    num_envs: int = static(16, "Environments stepped together, over all devices.", low=1)
-    rollout_length: int = static(128, "Steps in each environment between updates.", low=1)
-    anneal_learning_rate: bool = static(False, "Lower the rate linearly to 0 over the run.")
+    learning_rate: float = traced(3e-4, "The optimiser's learning rate.", low=0)
+    num_envs: int = static(
+        16, "The number of parallel environments, in total over all devices.", low=1
+    )
+    rollout_length: int = static(
+        128, "The number of steps in each environment between updates.", low=1
+    )
+    anneal_learning_rate: bool = static(
+        False, "Lower the learning rate linearly to 0 over the run."
+    )
     max_grad_norm: float | None = traced(
-        0.5, "Limit on the gradient's global norm, or none.", above=0
+        0.5, "Clip the gradient to this global norm, or none for no gradient clipping.", above=0
     )
     optimizer: OptimizerName = static("adam", "The optimiser. For another, override update_rule.")
-    beta1: float = traced(0.9, "Adam's decay of the mean gradient.", low=0, below=1)
+    beta1: float = traced(0.9, "Adam's decay rate for the mean of the gradient.", low=0, below=1)
     beta2: float = traced(
-        0.999, "Adam's and RMSprop's decay of the squared gradient.", low=0, below=1
+        0.999,
+        "Adam's and RMSprop's decay rate for the mean of the squared gradient.",
+        low=0,
+        below=1,
     )
-    epsilon: float = traced(1e-5, "Added outside the optimiser's square root.", above=0)
+    epsilon: float = traced(
+        1e-5, "The optimiser's epsilon, which is added outside the square root.", above=0
+    )
     precision: Literal["float32", "bfloat16"] = static(
-        "float32", "The type of the networks' products. Weights and losses stay float32."
+        "float32",
+        "The dtype of the networks' matrix products. Parameters and losses stay in float32.",
     )
     weight_decay: float | None = traced(
-        None, "Decoupled decay, times the rate; none is 0, but 0.01 with adamw.", low=0
+        None,
+        "Decoupled weight decay, which is multiplied by the learning rate. With none it is 0, or "
+        "0.01 for adamw.",
+        low=0,
     )
 
     def make_optimizer(
@@ -45,8 +60,11 @@ class Learner(Agent):
         learning_rate: float | None = None,
         max_grad_norm: float | None = None,
     ) -> optax.GradientTransformation:
-        """The optimiser for one update: the gradient's limit, then `update_rule` at the annealed
-        rate. A second rate or limit defaults to the agent's own."""
+        """Builds the optimiser for one update: gradient clipping, followed by `update_rule`.
+
+        `learning_rate` and `max_grad_norm` default to the agent's settings. The learning rate is
+        annealed by `progress` if `anneal_learning_rate` is set.
+        """
         rate: ArrayLike = self.learning_rate if learning_rate is None else learning_rate
         limit = self.max_grad_norm if max_grad_norm is None else max_grad_norm
         clip = optax.identity() if limit is None else optax.clip_by_global_norm(limit)
@@ -55,7 +73,10 @@ class Learner(Agent):
         return Elementwise(*both) if isinstance(rule, Elementwise) else both
 
     def update_rule(self, learning_rate: Any) -> optax.GradientTransformation:
-        """What turns clipped gradients into steps. An override may return any of optax's."""
+        """Returns the optax transformation that turns clipped gradients into parameter updates.
+
+        Override it to use any other optax optimiser.
+        """
         name, decay = self.optimizer, self.weight_decay
         if decay is None and name == "adamw":
             decay = 0.01
@@ -84,5 +105,5 @@ class Learner(Agent):
 
 
 def annealed(value: ArrayLike, progress: ArrayLike, anneals: bool) -> ArrayLike:
-    """A value that falls linearly to 0 over the run, if it `anneals`."""
+    """Returns `value`, lowered linearly to 0 over the run if `anneals` is true."""
     return value * (1 - progress) if anneals else value

@@ -1,7 +1,7 @@
-"""A replay on the device: for each environment, a ring of its latest rows.
+"""A replay buffer on the device, with a ring buffer of recent time steps for each environment.
 
-Keep it in `AgentState.per_env`. Samples are `Trajectory`s, so the code that learns from a fresh
-window learns from a replayed one; one-step transitions are windows of length 1.
+Keep it in `AgentState.per_env`. It returns sequences as `Trajectory`s, so the code that learns from
+a fresh rollout can also learn from a replayed one. One-step transitions are sequences of length 1.
 """
 
 import functools
@@ -20,27 +20,27 @@ from jaxrl.types import PyTree, Spec, TimeStep, TrainState, Trajectory
 
 __all__ = ["Replay"]
 
-# Where a wrapper adds a bonus to the reward, its spec has this constant, and its rows this label
-# with the reward alone.
+# A wrapper that adds a bonus to the reward puts this name in the spec's constants, and stores the
+# reward without the bonus under this label.
 EARNED = "earned"
-_FEW_DRAWS = 16  # up to here, comparing with every slot beats a binary search
+_FEW_DRAWS = 16  # up to this many draws, comparing with every slot beats a binary search
 
 
 class Replay(struct.PyTreeNode):
-    """The latest `capacity` rows of each of B single-agent environments.
+    """A replay buffer with the latest `capacity` time steps of B single-agent environments.
 
-    An observation is stored once, as the next row is its successor. The newest row therefore
-    becomes a transition only with the next `add`.
+    Each observation is stored once, because the next slot holds its successor. The newest time step
+    therefore becomes a transition only with the next `add`.
     """
 
     steps: TimeStep  # [B, capacity]; without stats, and of the labels only EARNED
     action: Array  # [B, capacity]
     extras: PyTree  # [B, capacity]
-    head: Array  # [B]; the slot to write next, which holds the oldest row; all equal
+    head: Array  # [B], all equal; the slot to write next, which holds the oldest time step
 
     @staticmethod
     def create(spec: Spec, num_envs: int, capacity: int, extras: PyTree = None) -> "Replay":
-        """An empty replay. `extras` is an example of what `act` records, if that is to be kept."""
+        """Creates an empty buffer. To store what `act` records, pass an example as `extras`."""
         mask = None
         if spec.action_mask and not isinstance(spec.action, spaces.Box):
             mask = jnp.ones(spec.action.choices, bool)
@@ -58,7 +58,10 @@ class Replay(struct.PyTreeNode):
         return self.steps.last.shape[1]
 
     def add(self, trajectory: Trajectory) -> "Replay":
-        """Overwrites the oldest rows with the T that were acted on. Add every window, in order."""
+        """Stores a rollout's first T time steps, overwriting the oldest ones.
+
+        Add every rollout, in order.
+        """
         length = len(trajectory.action)
         if length > self.capacity:
             raise BadInput(
@@ -83,15 +86,15 @@ class Replay(struct.PyTreeNode):
         return Replay(steps, action, extras, (self.head + length) % self.capacity)
 
     def sample(self, key: Array, count: int, length: int, axis_name: str | None) -> Trajectory:
-        """`count` windows from each environment, each starting at a uniformly drawn transition.
+        """Samples `count` sequences per environment, each from a uniformly drawn transition.
 
-        A window that meets its episode's end or the newest row stops there, as at a time limit:
-        that row is marked `last`, and repeated. So `valid` selects the real transitions, and none
-        if the environment has none yet.
+        A sequence that reaches the end of its episode or the newest time step stops there, as at a
+        time limit: that time step is marked `last` and repeated. `valid` therefore selects the real
+        transitions. It selects nothing for an environment that has no transitions yet.
 
         Args:
-            key: The same on all devices. The draws do not depend on how many there are.
-            length: The transitions in a window.
+            key: The same on all devices. The draws do not depend on the number of devices.
+            length: The number of transitions in a sequence.
 
         Returns:
             Steps [length + 1, B * count], with their actions and extras, but no memory or episodes.
@@ -102,8 +105,11 @@ class Replay(struct.PyTreeNode):
     def sample_skewed(
         self, key: Array, count: int, length: int, axis_name: str | None
     ) -> Trajectory:
-        """As `sample`, but every window is whole, and its last reward is non-zero with probability
-        1/2 (Jaderberg et al. 2016). An environment that has only one kind gives that kind."""
+        """Samples like `sample`, but favours sequences that end in a reward.
+
+        Every sequence has its full length, and its last reward is non-zero with probability 1/2
+        (Jaderberg et al. 2016). An environment that has only one kind of sequence gives that kind.
+        """
         continues = self._continues()
         whole = jnp.stack([jnp.roll(continues, -i, 1) for i in range(length)]).all(0)
         rewarding = jnp.roll(earned(self.steps) != 0, -length, 1)
@@ -115,7 +121,7 @@ class Replay(struct.PyTreeNode):
         return self._windows(jnp.where(coins < 0.5, paid, unpaid), length)
 
     def filled(self) -> Array:
-        """How many rows have been written. An unwritten one is both `last` and `first`."""
+        """Returns the number of written slots. An unwritten one has both `last` and `first` set."""
         head = self.head[0]
         wrapped = ~(self.steps.last[0, head] & self.steps.first[0, head])
         return jnp.where(wrapped, self.capacity, head)
@@ -123,15 +129,16 @@ class Replay(struct.PyTreeNode):
     def transitions(
         self, key: Array, count: int, axis_name: str | None, length: int = 1
     ) -> Trajectory:
-        """As `sample`, in a time that does not grow with the capacity.
+        """Samples like `sample`, in a time that does not grow with the capacity.
 
-        It draws among all written rows, so those that start no transition come too, as not `valid`.
+        It draws from all written slots. Those that start no transition are returned too, and are
+        not `valid`.
         """
         draw = functools.partial(jax.random.randint, minval=0, maxval=self.filled())
         return self._windows(per_env_draws(draw, key, len(self.head), (count,), axis_name), length)
 
     def _continues(self, envs: Array | None = None, slots: Array | None = None) -> Array:
-        """Whether the next slot holds a row's successor; by default for all [B, capacity]."""
+        """Whether the next slot holds each time step's successor; by default for [B, capacity]."""
         last, first, newest = self.steps.last, self.steps.first, (self.head[0] - 1) % self.capacity
         if slots is None:
             slots, next_first = jnp.arange(self.capacity), jnp.roll(first, -1, 1)
@@ -144,7 +151,7 @@ class Replay(struct.PyTreeNode):
         return per_env_draws(jax.random.uniform, key, len(self.head), shape, axis_name)
 
     def _windows(self, starts: Array, length: int) -> Trajectory:
-        """The windows from these [B, count] slots. A start of `capacity` gives an empty one."""
+        """Reads sequences from [B, count] start slots. A start of `capacity` gives an empty one."""
         envs, starts = jnp.arange(len(starts)).repeat(starts.shape[1]), starts.ravel()
         offsets = jnp.arange(length + 1)[:, None]
         continues = self._continues(envs, (starts + offsets) % self.capacity)
@@ -158,14 +165,14 @@ class Replay(struct.PyTreeNode):
 
 
 def earned(steps: TimeStep) -> Array:
-    """The rewards without any bonus, which would leave none of them zero."""
+    """Returns the rewards without any bonus. With a bonus, no reward would be zero."""
     return steps.labels.get(EARNED, steps.reward)
 
 
 def resized(replays: Replay, capacity: int) -> tuple[Replay, bool]:
-    """Replays [runs, B, ...] on the host with another capacity, and whether all their rows fit.
+    """Copies [runs, B, ...] replay buffers to a new capacity, on the host.
 
-    The newest rows are kept.
+    It keeps the newest time steps, and also returns whether all of them fitted.
     """
     heads, steps, old = np.asarray(replays.head)[:, 0], replays.steps, replays.steps.last.shape[2]
     is_blank = [steps.last[n, 0, head] and steps.first[n, 0, head] for n, head in enumerate(heads)]
@@ -175,7 +182,7 @@ def resized(replays: Replay, capacity: int) -> tuple[Replay, bool]:
     def moved(rings: Any, blank: bool = False) -> Any:
         new = np.full((*rings.shape[:2], capacity, *rings.shape[3:]), blank, rings.dtype)
         for run, (head, count) in enumerate(zip(heads, counts, strict=True)):
-            older = max(count - head, 0)  # the rows at the ring's end
+            older = max(count - head, 0)  # the time steps at the end of the ring
             new[run, :, :older] = rings[run, :, old - older :]
             new[run, :, older:count] = rings[run, :, head - (count - older) : head]
         return new
@@ -193,7 +200,7 @@ def replays_in(state: TrainState) -> list[Replay]:
 
 
 def without_replays(state: TrainState) -> TrainState:
-    """The state with None in place of each replay."""
+    """Returns the state with None in place of each replay buffer."""
     per_env = state.agent.per_env
     return state.with_per_env(
         jax.tree.map(lambda x: None if is_replay(x) else x, per_env, is_leaf=is_replay)
@@ -201,13 +208,16 @@ def without_replays(state: TrainState) -> TrainState:
 
 
 def with_replays(state: TrainState, later: TrainState) -> TrainState:
-    """One run's state `without_replays`, with those of a later state. Both are on the host."""
+    """Fills one run's state from `without_replays` with the replay buffers of a later state.
+
+    Both states are on the host.
+    """
 
     def filled(whole: PyTree, own: PyTree) -> PyTree:
         if own is not None or state.updates == later.updates:
             return whole if own is None else own
         last = whole.steps.last.copy()
-        last[:, whole.head[0] - 1] = True  # the next row will not be the newest one's successor
+        last[:, whole.head[0] - 1] = True  # the next time step will not follow on from the newest
         return whole.replace(steps=whole.steps.replace(last=last))
 
     both = later.agent.per_env, state.agent.per_env
@@ -221,14 +231,17 @@ def is_replay(node: PyTree) -> bool:
 def per_env_draws(
     draw: Callable[..., Array], key: Array, envs: int, shape: tuple[int, ...], axis_name: str | None
 ) -> Array:
-    """[envs, *shape], from each environment's global index."""
+    """Draws [envs, *shape] values, with a key made from each environment's global index."""
     device = 0 if axis_name is None else jax.lax.axis_index(axis_name)
     indices = device * envs + jnp.arange(envs)
     return jax.vmap(lambda index: draw(jax.random.fold_in(key, index), shape))(indices)
 
 
 def _pick(pool: Array, draws: Array) -> Array:
-    """The slots of `pool` [B, capacity] that uniform `draws` [B, count] pick; capacity if none."""
+    """Picks slots of `pool` [B, capacity] by uniform `draws` [B, count].
+
+    An environment whose pool is empty gives `capacity`.
+    """
     ranks = pool.cumsum(1)
     method = "compare_all" if draws.shape[1] <= _FEW_DRAWS else "scan"
     search = functools.partial(jnp.searchsorted, side="right", method=method)

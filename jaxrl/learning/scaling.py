@@ -1,7 +1,8 @@
-"""Agents to which the units of observations and rewards do not matter.
+"""Scaling of observations and rewards, so that an agent does not depend on their units.
 
-Their statistics lie beside the weights, in `params["scales"]`. So whatever holds the weights, such
-as a checkpoint or an export, goes from raw observations to a policy, and to values in raw units.
+The running statistics are stored with the parameters, in `params["scales"]`. Anything that holds
+the parameters, such as a checkpoint or an export, therefore takes raw observations and gives values
+in the units of the raw rewards.
 """
 
 import functools
@@ -31,17 +32,25 @@ Learn = TypeVar("Learn", bound=Callable[..., tuple[AgentState, Metrics]])
 class ScalingLearner(Learner):
     """A learner that scales observations and rewards by their running statistics.
 
-    A subclass keeps `new_model` as `state.shared["model"]`, gives its networks `inputs`, and
-    learns from `scaled` windows in a `learn` that is marked `updates_scales`.
+    A subclass stores the result of `new_model` as `state.shared["model"]`, and passes observations
+    through `inputs` before its networks see them. It decorates its `learn` with `updates_scales`,
+    and there passes the rollout through `scaled`.
     """
 
     scale_observations: bool = static(
-        True, "Standardise each number of an observation, except in images."
+        True,
+        "Standardise each feature of the observation by its running statistics, except in images.",
     )
-    scale_images: bool = static(False, "Standardise each pixel too, in place of dividing by 255.")
-    observation_clip: float = traced(10.0, "Limit on a standardised observation.", above=0)
-    scale_rewards: bool = static(True, "Divide rewards by their typical size.")
-    scales: Scales | None = None  # set only during `learn`, whose `params` are weights alone
+    scale_images: bool = static(
+        False, "Standardise the pixels of images too, instead of dividing them by 255."
+    )
+    observation_clip: float = traced(
+        10.0, "Clip standardised observations to this absolute value.", above=0
+    )
+    scale_rewards: bool = static(
+        True, "Divide rewards by a running estimate of their typical size."
+    )
+    scales: Scales | None = None  # set only during `learn`, where `params` holds no statistics
 
     def new_scales(self, spec: Spec) -> Scales | None:
         return empty_scales(self, spec)
@@ -49,16 +58,16 @@ class ScalingLearner(Learner):
     def new_model(
         self, spec: Spec, params: PyTree, optimizer: optax.GradientTransformation
     ) -> Model:
-        """`Model.create`, with empty statistics."""
+        """Creates a `Model` as `Model.create` does, and adds empty running statistics."""
         return _with_scales(Model.create(params, optimizer), self.new_scales(spec))
 
     def inputs(self, params: PyTree, obs: PyTree) -> PyTree:
-        """Raw observations as the networks take them."""
+        """Standardises raw observations for the networks."""
         scales = params.get(SCALES, self.scales)
         return obs if scales is None else scales.standardize(obs, self.observation_clip)
 
     def outputs(self, params: PyTree, values: Array) -> Array:
-        """A network's values in the units of the rewards: raw, but scaled during `learn`."""
+        """Converts a network's values to raw reward units. During `learn` they stay scaled."""
         if (scales := params.get(SCALES)) is None:
             return values
         if scales.returns is not None:
@@ -66,23 +75,26 @@ class ScalingLearner(Learner):
         return values * self.unit(scales)
 
     def scaled(self, window: Trajectory) -> Trajectory:
-        """During `learn`: the window with scaled rewards. Observations stay raw."""
+        """Returns the rollout with scaled rewards, for use in `learn`. Observations stay raw."""
         if self.scales is None:
             return window
         rewards = window.steps.reward / self.unit(self.scales)
         return window.replace(steps=window.steps.replace(reward=rewards))
 
     def unit(self, scales: Scales) -> ArrayLike:
-        """What rewards are divided by."""
+        """Returns the number by which rewards are divided."""
         return scales.reward_unit
 
     def seen(self, spec: Spec, window: Trajectory) -> Trajectory:
-        """The window with observations in the layout that the networks take."""
+        """Returns the rollout with its observations in the layout that the networks expect."""
         return window
 
 
 def updates_scales(learn: Learn) -> Learn:
-    """Marks a `learn`: it gets a model of weights alone, and the statistics take in its window."""
+    """Decorates a `learn` method so that each rollout updates the running statistics.
+
+    The method receives a model without the statistics, so the optimiser cannot train them.
+    """
 
     @functools.wraps(learn)
     def wrapped(
@@ -112,7 +124,7 @@ def updates_scales(learn: Learn) -> Learn:
 
 
 def empty_scales(agent: Agent, spec: Spec) -> Scales | None:
-    """The statistics that an agent's settings ask for, or None if there is nothing to scale."""
+    """Creates the statistics that an agent's settings ask for, or None if nothing is scaled."""
 
     def setting(name: str) -> Any:
         return getattr(agent, name, None)
@@ -120,7 +132,7 @@ def empty_scales(agent: Agent, spec: Spec) -> Scales | None:
     def spread(space: Space) -> Spread | None:
         if not setting("scale_observations") or not isinstance(space, Box) or space.dtype == bool:
             return None
-        # A user's own module may take whole numbers as indices into an embedding.
+        # A custom module may use integer observations as indices into an embedding.
         has_module = setting("module") is not None or setting("critic_module") is not None
         is_index = has_module and space.dtype.kind in "iu" and space.dtype != np.uint8
         is_kept = (is_image(space) or is_index) and not setting("scale_images")
@@ -132,12 +144,12 @@ def empty_scales(agent: Agent, spec: Spec) -> Scales | None:
 
 
 def taken_in(scales: Scales, window: Trajectory, axis_name: str | None) -> Scales:
-    """The statistics after a window."""
+    """Returns the statistics updated with a rollout."""
     return scales.update(window.before.obs, window.after.reward, living(window), axis_name)
 
 
 def living(window: Trajectory) -> Array:
-    """[T, B, *A]: the valid transitions of living agents."""
+    """[T, B, *A]: the mask of valid transitions of agents that are alive."""
     before = window.before
     valid = jnp.broadcast_to(window.valid.T, before.reward.T.shape).T
     return valid if before.alive is None else valid & before.alive

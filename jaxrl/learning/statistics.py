@@ -1,9 +1,10 @@
-"""Running statistics, over the valid rows of all devices.
+"""Running statistics over the valid samples of all devices.
 
-Observations and rewards are divided by E[d^2] / E|d|, where d is the distance from the mean, or for
-rewards from 0. For bell-shaped data that is 1.25 standard deviations. But it does not shrink when
-values become rare, as the deviation does: a flag always moves by 2, and rewards of 0 and 1 stay as
-they are. No constant is added to it, since any constant would have a unit.
+Observations and rewards are divided by E[d^2] / E|d|, where d is the distance from the mean for
+observations, and from 0 for rewards. For normally distributed data this is 1.25 standard
+deviations. Unlike the standard deviation, it does not shrink when values become rare: the two
+values of a binary feature always end up 2 apart, and rewards of 0 and 1 stay as they are. No
+epsilon is added to it, since any constant would make the result depend on the data's units.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from jaxrl.spaces import Box, Space
 from jaxrl.types import PyTree
 
 _FLAG_STEP = 2.0  # how far apart the two values of a two-valued feature end up
-_REACH = 100.0  # in units: the statistics take in an outlier as if it lay no further out
+_REACH = 100.0  # outliers are clipped to this many units before they enter the statistics
 _SMALLEST_IMAGE_SIDE, _MOST_IMAGE_CHANNELS = 11, 16
 
 
@@ -43,7 +44,7 @@ class RunningMoments(NamedTuple):
         return (x - self.mean) / self.std
 
     def update(self, x: Array, mask: Array, axis_name: str | None) -> "RunningMoments":
-        """Adds the rows of x [..., *shape] that mask [...] selects."""
+        """Updates the statistics with the samples of x [..., *shape] that mask [...] selects."""
         columns = x.reshape(mask.size, self.mean.size)
         moments = jax.vmap(lambda column: masked_moments(column, mask.ravel(), axis_name), 1)
         mean, variance = (moment.reshape(self.mean.shape) for moment in moments(columns))
@@ -57,7 +58,7 @@ class RunningMoments(NamedTuple):
 
 
 class Spread(NamedTuple):
-    """The mean of everything seen so far, and its mean squared and absolute distance from that."""
+    """The running mean, and the mean squared and mean absolute distances from it."""
 
     mean: Array
     squared: Array
@@ -75,14 +76,17 @@ class Spread(NamedTuple):
         return self.squared / jnp.where(self.absolute > 0, self.absolute, 1)
 
     def standardize(self, x: Array, clip: ArrayLike) -> Array:
-        """A feature that has never varied counts as a flag. Before any data, all are 0."""
+        """Centres, scales and clips x.
+
+        A feature that has never varied is treated as binary. Before any data, the result is 0.
+        """
         varies = self.unit > 0
         factor = 1 / jnp.where(varies, self.unit, 1e-30)
         limit = jnp.where(varies, clip, jnp.minimum(clip, _FLAG_STEP) * (self.rows > 0))
         return jnp.clip((x - self.mean) * factor, -limit, limit)
 
     def update(self, x: Array, mask: Array, axis_name: str | None, centre: bool = True) -> "Spread":
-        """Adds the rows of x [..., *shape] that mask [...] selects."""
+        """Updates the statistics with the samples of x [..., *shape] that mask [...] selects."""
         x = at_least_float32(x).reshape(mask.size, self.mean.size)
         chosen = jnp.broadcast_to(mask.reshape(-1, 1), x.shape)
 
@@ -97,13 +101,13 @@ class Spread(NamedTuple):
         if centre:
             reach = jnp.where(self.unit > 0, _REACH * self.unit, jnp.inf).ravel()
             x = jnp.clip(x, before - reach, before + reach)
-            # Measuring from a value that occurs leaves a constant feature no rounding error.
+            # Starting from a value in the data avoids rounding error for a constant feature.
             seen = jnp.where(chosen, x, -jnp.inf).max(0)
             seen = seen if axis_name is None else jax.lax.all_gather(seen, axis_name).max(0)
             start = jnp.where((self.rows > 0) | (count == 0), before, seen)
             mean = start + share * average(x - start)
         moved = jnp.where(self.rows > 0, mean - before, 0)
-        squared, absolute = squared + moved**2, jnp.hypot(absolute, moved)  # the second roughly
+        squared, absolute = squared + moved**2, jnp.hypot(absolute, moved)  # an approximation
         squared += share * (average((x - mean) ** 2) - squared)
         absolute += share * (average(jnp.abs(x - mean)) - absolute)
         parts = [y.reshape(self.mean.shape).astype(jnp.float32) for y in (mean, squared, absolute)]
@@ -111,7 +115,7 @@ class Spread(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """What an agent knows of a task's units. None stands for something that it leaves alone."""
+    """An agent's running statistics of observations and rewards. None marks what is not scaled."""
 
     observations: PyTree  # a `Spread` or None for each array
     rewards: Spread | None
@@ -119,13 +123,13 @@ class Scales(NamedTuple):
 
     @property
     def reward_unit(self) -> Array | float:
-        """The typical size of a reward that is not 0, or 1 while there has been none."""
+        """The typical size of a non-zero reward, or 1 until there has been one."""
         if self.rewards is None:
             return 1.0
         return jnp.where(self.rewards.unit > 0, self.rewards.unit, 1)
 
     def return_unit(self, gamma: ArrayLike) -> Array | float:
-        """A larger unit, in which discounted returns stay below 10 even if every step pays."""
+        """A larger unit, in which discounted returns stay below 10 even with a reward each step."""
         if self.rewards is None:
             return 1.0
         horizon = 1 / jnp.maximum(1 - gamma, 1e-3)
@@ -145,7 +149,10 @@ class Scales(NamedTuple):
         return Scales(observations, one(self.rewards, rewards, centre=False), self.returns)
 
     def for_learning(self, before: "Scales") -> "Scales":
-        """Learning sees observations as acting saw them, unless there were no statistics yet."""
+        """Returns the statistics to learn with.
+
+        Observations keep the statistics that the agent acted with, unless those were still empty.
+        """
 
         def one(old: Spread | None, new: Spread | None) -> Spread | None:
             return jax.tree.map(lambda x, y: jnp.where(old.rows > 0, x, y), old, new)  # type: ignore[union-attr]
@@ -162,7 +169,7 @@ def explained_variance(values: Array, targets: Array, mask: Array, axis_name: st
 
 
 def is_image(space: Space) -> bool:
-    """Whether it holds a picture's bytes, as opposed to a small grid or many planes of flags."""
+    """Whether a space is a uint8 image, as opposed to a small grid or many binary planes."""
     if not isinstance(space, Box) or space.dtype != np.uint8 or len(space.shape) < 2:
         return False
     *_, height, width, channels = (*space.shape, 1) if len(space.shape) == 2 else space.shape

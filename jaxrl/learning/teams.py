@@ -1,7 +1,8 @@
-"""A learner for one agent on a team: each member is an environment of its own, on shared weights.
+"""Lets a single-agent algorithm train a team, with parameters that all members share.
 
-A member sees its index beside its own observation. Its episode ends when it leaves the game, and
-another starts when it comes back or, as the label "completed" tells, hands over its place.
+Each member is treated as a separate environment, and sees its index as well as its own observation.
+Its episode ends when it leaves the game. A new one starts when it comes back, or when the label
+"completed" says that another member has taken its slot.
 """
 
 import dataclasses
@@ -22,11 +23,15 @@ Act = Callable[[PyTree, TimeStep, PyTree], tuple[Array, PyTree, PyTree]]
 
 class Memory(NamedTuple):
     own: PyTree  # [A]
-    absent: Array  # [A]; on the previous row
+    absent: Array  # [A]; whether each member was absent at the previous time step
 
 
 class TeamView:
-    """With `central`, a member also has the global state, or else all members' observations."""
+    """Presents a team's environment as one single-agent environment for each member.
+
+    With `central`, a member's observation also holds the global state, or all members' observations
+    if the environment has no global state.
+    """
 
     def __init__(self, team: Spec, central: bool) -> None:
         assert team.agents is not None
@@ -34,7 +39,7 @@ class TeamView:
         obs = self._entries(
             team.obs, spaces.Discrete(self.size), team.state or (team.obs,) * self.size
         )
-        # The environment as one member has it.
+        # The environment as a single member sees it.
         self.spec = dataclasses.replace(team, obs=obs, agents=None, horizon=None, state=None)
 
     def memory(self, one: PyTree) -> Memory:
@@ -49,7 +54,7 @@ class TeamView:
         return action, Memory(own, self._absent(timestep)), extras
 
     def window(self, trajectory: Trajectory) -> Trajectory:
-        """[T, B, A] -> [T, B * A]."""
+        """Folds the agent axis of a rollout into its environments: [T, B, A] -> [T, B * A]."""
         start, end = trajectory.start_memory, trajectory.end_memory
         absent = jnp.concatenate([start.absent[None], self._absent(trajectory.before)])
         steps = jax.vmap(jax.vmap(self.rows))(trajectory.steps, absent)
@@ -67,11 +72,11 @@ class TeamView:
         return ~step.alive
 
     def rows(self, step: TimeStep, was_absent: Array) -> TimeStep:
-        """One row of the team as [A] rows."""
+        """Splits one time step of the team into [A] single-agent time steps."""
         if self.team.state is None:
             each = (jax.tree.map(lambda x, i=i: x[i], step.obs) for i in range(self.size))
             shared: PyTree = tuple(each)
-        else:  # an export goes without it: only the critic reads it
+        else:  # an exported policy has no global state, which only the critic reads
             shared = step.labels.get("state", spaces.zeros(self.team.state))
         shared = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.size, *x.shape)), shared)
         completed = step.labels.get("completed", False)

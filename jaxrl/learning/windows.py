@@ -1,4 +1,4 @@
-"""Targets and means over a `Trajectory`. `values` are [T + 1, B]: one for each of its rows."""
+"""Targets and means over a `Trajectory`. `values` are [T + 1, B], one for each time step."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def window_gae(
     lam: ArrayLike,
     rewards: Array | None = None,
 ) -> tuple[Array, Array]:
-    """[T, B] advantages and value targets. `rewards` [T, B] replace the window's own."""
+    """Returns [T, B] GAE advantages and value targets. `rewards` overrides the rollout's own."""
     after = window.after
     rewards = after.reward if rewards is None else rewards
     return losses.gae(
@@ -35,7 +35,7 @@ def window_vtrace(
     lam: ArrayLike,
     **limits: ArrayLike,
 ) -> tuple[Array, Array]:
-    """The same for actions to which the present policy gives these [T, B] log-probabilities."""
+    """Returns V-trace advantages and targets. `log_probs` [T, B] are the current policy's."""
     after, acting = window.after, window.acting_log_probs
     log_ratios = log_probs - (log_probs if acting is None else acting)
     rows = after.reward, values[:-1], values[1:], log_ratios, after.terminated, after.last
@@ -43,33 +43,36 @@ def window_vtrace(
 
 
 def acted_on(rows: PyTree) -> Any:
-    """Drops a window's final row, which only bootstraps."""
+    """Drops a rollout's final time step, which is used only for bootstrapping."""
     return jax.tree.map(lambda x: x[:-1], rows)
 
 
 def window_means(means: Metrics, window: Trajectory, axis_name: str | None) -> Metrics:
-    """The means over the valid rows of all devices, from this device's."""
+    """Turns this device's means over valid transitions into means over all devices."""
     if axis_name is None or not means:
         return means
     return jax.lax.pmean(device_shares(means, window, axis_name), axis_name)
 
 
 def device_shares(means: Metrics, window: Trajectory, axis_name: str | None) -> Metrics:
-    """Scales this device's means over valid rows, so that they average to those of all devices."""
+    """Scales this device's means over valid transitions so that they average to the global ones."""
     share = device_share(window.valid, axis_name)
     return {name: share * mean for name, mean in means.items()}
 
 
 def minibatched(batch: PyTree, memory: PyTree) -> tuple[PyTree, int]:
-    """A batch of [T, B] rows and the axis that minibatches divide: with memory that of the
-    environments, which stay whole, and otherwise one axis of all rows."""
+    """Prepares a [T, B] batch for `fit`, and returns it with the axis to split into minibatches.
+
+    A recurrent network needs whole sequences, so its batch is split by environment. Otherwise both
+    axes are flattened into one.
+    """
     if jax.tree.leaves(memory):
         return batch, 1
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch), 0
 
 
 def check_minibatches(agent: Any, spec: Spec, devices: int, memory: PyTree) -> None:
-    """Raises unless a window divides into them: by rows, or with memory by environments."""
+    """Raises unless the samples, or with memory the environments, split evenly into minibatches."""
     envs, length = agent.num_envs // devices * (spec.agents or 1), agent.rollout_length
     each = " on each device" if devices > 1 else ""
     what = "environments" if spec.agents is None else "agents"

@@ -1,4 +1,4 @@
-"""The base of agents that wrap another, as an optax wrapper does an optimiser."""
+"""The base class of agents that wrap another agent, as an optax wrapper wraps an optimiser."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +11,11 @@ from jaxrl.types import Agent, AgentState, Metrics, PyTree, Spec, Stage, TimeSte
 
 
 class AgentWrapper(Agent):
-    """Passes everything on. Each part of its state is {"inner": the agent's, "own": its own}."""
+    """An agent that forwards every call to the agent that it wraps.
+
+    Each part of its state is a dict, with the wrapped agent's part under "inner" and the wrapper's
+    under "own".
+    """
 
     agent: Agent
     switch: ClassVar[str] = ""  # its flag, and the prefix of its settings' flags
@@ -30,19 +34,21 @@ class AgentWrapper(Agent):
 
     @property
     def wrapped(self) -> Agent:
-        """The agent as it is run."""
+        """The wrapped agent, with any settings that the wrapper changes."""
         return self.agent
 
     def __getattr__(self, name: str) -> Any:
-        """A setting that the wrapper lacks is the wrapped agent's."""
+        """Looks up an attribute that the wrapper lacks on the wrapped agent."""
         if name in ("agent", "wrapped") or name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.wrapped, name)
 
     def replace(self, **changes: Any) -> Self:
-        """A name that the wrapped agent has changes its setting, as on the command line.
+        """Returns a copy with some settings changed.
 
-        A wrapper's own also go by the names of their flags, such as `normalize_rewards_clip`.
+        If both the wrapper and the wrapped agent have a setting, its name refers to the wrapped
+        agent's, as on the command line. The wrapper's settings can also be given by the names of
+        their flags, such as `normalize_rewards_clip`.
         """
         agent = changes.pop("agent", self.agent)
         own, taken = {}, _setting_names(agent)
@@ -64,7 +70,7 @@ class AgentWrapper(Agent):
 
     @staticmethod
     def outer(spec: Spec, inner: AgentState, shared: PyTree, per_env: PyTree = None) -> AgentState:
-        """This wrapper's state, from the wrapped agent's and its own."""
+        """Builds the wrapper's state from the wrapped agent's state and the wrapper's own parts."""
         return AgentState(
             spec, {"inner": inner.shared, "own": shared}, {"inner": inner.per_env, "own": per_env}
         )
@@ -77,7 +83,7 @@ class AgentWrapper(Agent):
         progress: ArrayLike,
         axis_name: str | None,
     ) -> tuple[AgentState, Metrics]:
-        """Lets the wrapped agent learn, and returns its own new state."""
+        """Calls the wrapped agent's `learn`, and returns that agent's new state and metrics."""
         return self.wrapped.learn(self.inner(state), trajectory, key, progress, axis_name)
 
     def batch_shape(self, spec: Spec) -> tuple[int, int]:
@@ -121,6 +127,6 @@ def innermost(agent: Agent) -> Agent:
 
 
 def _setting_names(agent: Agent) -> set[str]:
-    """Those of an agent and of all that it wraps."""
+    """Returns the names of the settings of an agent and of all agents that it wraps."""
     inner = _setting_names(agent.agent) if isinstance(agent, AgentWrapper) else set()
     return inner | set(vars(agent))
