@@ -1,11 +1,14 @@
 """Returns and losses as pure functions of arrays.
 
-Time comes first, unless `axis` says where it is. Shapes must be equal: nothing is broadcast. Row t
-holds the reward and the flags that followed action t, and `next_values[t]` is the value of the true
-next observation, so the functions suit same-step and next-step resets alike. Where both flags are
-set, `terminated` wins, and a float flag is the chance of that ending. Targets and advantages carry
-no gradient. A boolean `mask` selects the valid entries and any other weighs them; a batch with no
-weight gives 0. Everything accumulates in float32 or wider.
+Time is the first axis, unless `axis` names another. Shapes must be equal, as nothing is broadcast.
+
+Index t holds the reward and the flags that followed action t, and `next_values[t]` is the value of
+the true next observation. The functions therefore work with both same-step and next-step resets.
+Where both flags are set, `terminated` takes precedence. A float flag is read as the probability
+that the episode ends in that way.
+
+Targets and advantages carry no gradient. A boolean `mask` selects the valid entries, and a numeric
+one weights them. A batch whose total weight is 0 gives 0. All sums are in float32 or wider.
 """
 
 from jaxrl.losses.actor_critic import (

@@ -58,8 +58,9 @@ def ppo_clip_loss(
         old_log_probs: [...], the same under the policy that acted, held constant.
         advantages: [...], A, held constant.
         clip: (low, high), or one number for both. They are distances from 1, not bounds on the
-            ratio: (0.2, 0.28) keeps it from 0.8 to 1.28. A pair with 0.5 <= low < 1 <= high looks
-            like bounds and is refused, unless it is traced and so cannot be seen.
+            ratio: (0.2, 0.28) keeps the ratio between 0.8 and 1.28. A pair with 0.5 <= low < 1 <=
+            high looks like bounds and raises an error, unless it is traced and so cannot be
+            checked.
         mask: [...], the valid entries.
 
     Returns:
@@ -98,7 +99,7 @@ def value_loss(
         values: [...], V.
         targets: [...], y, held constant.
         old_values: [...], V_old, held constant. Needed with `clip`.
-        clip: eps; None does not clip.
+        clip: eps, or None for no clipping.
         mask: [...], the valid entries.
 
     Returns:
@@ -111,7 +112,7 @@ def value_loss(
     values, targets = selected(values, mask), stop_gradient(selected(targets, mask))
     errors = (values - targets) ** 2
     if isinstance(clip, tuple | list):
-        raise ValueError(f"clip is {clip}, but a value's is the same both ways. Give one number.")
+        raise ValueError(f"clip is {clip}, but value clipping is symmetric. Give one number.")
     if clip is not None:
         if old_values is None:
             raise ValueError(
@@ -150,7 +151,8 @@ def standardize(x: ArrayLike, *, mask: ArrayLike | None = None, axis: Axes = Non
     Args:
         x: [...].
         mask: [...], the weights in both statistics. Entries of weight 0 come back as 0.
-        axis: The axes of the statistics, such as that of one prompt's answers; None is all.
+        axis: The axes to take the statistics over, such as the axis of one prompt's answers. None
+            means all axes.
 
     Returns:
         y, [...].

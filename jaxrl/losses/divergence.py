@@ -28,9 +28,9 @@ def kl_estimate(
 
         k1 = -log r,  k2 = (log r)^2 / 2,  k3 = r - 1 - log r,  with r = q(x) / p(x)
 
-    The means of k1 and k3 are unbiased, and k2 and k3 are never negative. The policy that sampled
-    comes first: `(old_log_probs, log_probs)` for PPO's KL, and `(log_probs, reference_log_probs)`
-    for a penalty that keeps a model near its reference.
+    The means of k1 and k3 are unbiased, and k2 and k3 are never negative. Pass the policy that drew
+    the samples first: `(old_log_probs, log_probs)` for PPO's KL, and `(log_probs,
+    reference_log_probs)` for a penalty that keeps a model near its reference.
 
     Both arguments get a gradient, with the samples held fixed. For p, the mean gradient of k2 is
     then that of KL(p || q), that of k3 is that of KL(q || p), and that of k1 is 0.

@@ -1,7 +1,7 @@
 """The time axis, and the flags that end episodes along it.
 
-A float flag is the chance of an ending, and a result is then the expectation over such endings.
-Boolean flags only select, which is cheaper.
+A float flag is the probability that the episode ends, and a result is then the expectation over
+those endings. Boolean flags only select between values, which is cheaper.
 """
 
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jaxrl.losses.masking import weights
 
 
 def time_axis(axis: int, **named: ArrayLike) -> int:
-    """`axis` counted from the front of the one array given."""
+    """Checks `axis` against the one array given, and returns it as a non-negative index."""
     ((name, x),) = named.items()
     shape = jnp.asarray(x).shape
     if not -len(shape) <= axis < len(shape):
@@ -25,7 +25,7 @@ def time_first(axis: int, *arrays: ArrayLike) -> list[Array]:
 
 
 def chance(flag: ArrayLike) -> Array:
-    """A flag as booleans or, if it holds floats, as constants from 0 to 1."""
+    """Returns a flag as booleans or, if it holds floats, as probabilities with no gradient."""
     flag = jnp.asarray(flag)
     if jnp.issubdtype(flag.dtype, jnp.floating):
         return jnp.minimum(weights(flag), 1)
@@ -33,13 +33,13 @@ def chance(flag: ArrayLike) -> Array:
 
 
 def either(one: ArrayLike, other: ArrayLike) -> Array:
-    """The chance that at least one of two independent flags is set."""
+    """The probability that at least one of two independent flags is set."""
     a, b = chance(one), chance(other)
     return a | b if a.dtype == b.dtype == bool else 1 - (1 - a) * (1 - b)
 
 
 def blend(flag: ArrayLike, ended: ArrayLike, going: ArrayLike) -> Array:
-    """`where(flag, ended, going)`, in expectation. A side with no chance may hold NaN."""
+    """The expectation of `where(flag, ended, going)`. A side of probability 0 may hold NaN."""
     p = chance(flag)
     if p.dtype == bool:
         return jnp.where(p, ended, going)

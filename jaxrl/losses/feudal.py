@@ -39,17 +39,17 @@ def goal_rewards(
 
         r[t] = (1 - terminated[t]) / c  sum_{i=0..c-1} cos(s'[t] - s[t - i], g[t - i])
 
-    Row t is the reward for action t, the one that led to s'[t]. Terms that reach before the
-    episode or the window are 0.
+    r[t] is the reward for action t, which led to s'[t]. Terms that reach back before the start of
+    the episode or the rollout are 0.
 
     Args:
         states: [T, ..., d], s, the manager's state at the observation that was acted on.
         next_states: [T, ..., d], s', the same at the true next observation.
         goals: [T, ..., d], g, the goals that were acted on.
-        terminated: [T, ...], the episode ended for good.
-        truncated: [T, ...], the episode was cut short.
+        terminated: [T, ...], whether the episode terminated.
+        truncated: [T, ...], whether the episode was truncated.
         horizon: c, a static number of steps.
-        axis: Where time is among the axes of the flags, if not first.
+        axis: The time axis of the flags, if it is not the first.
 
     Returns:
         r, [T, ...], with no gradient.
@@ -70,7 +70,8 @@ def goal_rewards(
         (at_least_float32(states), at_least_float32(next_states), unit(at_least_float32(goals)))
     )
     certain = done if done.dtype == bool else done == 1
-    time, ends = jnp.arange(len(done)), jnp.cumsum(certain, 0) - certain  # ends before each row
+    # The endings before each time step.
+    time, ends = jnp.arange(len(done)), jnp.cumsum(certain, 0) - certain
 
     def add(lag: Array, total: Array) -> Array:
         earlier = jnp.maximum(time - lag, 0)
@@ -94,14 +95,14 @@ def state_changes(
 
         D[t] = s'[t + k - 1] - s[t]
 
-    k is c, or the number of steps left in the episode or the window if that is fewer.
+    k is c, or the number of steps left in the episode or the rollout if that is fewer.
 
     Args:
         states: [T, ..., d], s, the manager's state at the observation that was acted on.
         next_states: [T, ..., d], s', the same at the true next observation.
-        done: [T, ...], the episode ended with this step.
+        done: [T, ...], whether the episode ended with this step.
         horizon: c, a static number of steps.
-        axis: Where time is among the axes of the flags, if not first.
+        axis: The time axis of the flags, if it is not the first.
 
     Returns:
         D, [T, ..., d], with no gradient.
@@ -121,7 +122,7 @@ def state_changes(
         reached = jnp.take_along_axis(
             next_states, jnp.minimum(time + horizon - 1, end)[..., None], 0
         )
-    else:  # the state to be expected is a return with no reward and no discount
+    else:  # the expected state is computed as a return with no reward and no discount
         zeros = jnp.zeros_like(next_states)
         ends = zeros.astype(bool), zeros + done[..., None]
         reached = n_step_returns(zeros, next_states, *ends, gamma=1.0, n=horizon)

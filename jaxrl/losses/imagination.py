@@ -20,7 +20,7 @@ def distillation_loss(
     Args:
         logits: [..., actions], of pi_hat.
         teacher_logits: [..., actions], of pi, held constant; -inf marks an impossible action.
-        mask: [...], the valid rows.
+        mask: [...], the valid samples.
 
     Returns:
         A scalar.
@@ -63,7 +63,7 @@ def event_loss(logits: ArrayLike, events: ArrayLike, *, mask: ArrayLike | None =
     Args:
         logits: [..., events], z.
         events: [..., events], y: whether each happened. Held constant.
-        mask: [...], the valid rows.
+        mask: [...], the valid samples.
 
     Returns:
         A scalar.

@@ -25,7 +25,7 @@ def controller_loss(
 
         L = mean(sum_t (-A_t log pi(a_t) - c_H H_t + c_V (R_t - V_t)^2))
 
-    A mean over steps would give a step less weight whenever its batch held long episodes.
+    A mean over steps would give each step less weight whenever the batch held long episodes.
 
     Args:
         log_probs: [T, ...], with one episode in each column.
@@ -36,7 +36,7 @@ def controller_loss(
         entropy_weight: c_H.
         value_weight: c_V.
         mask: [T, ...], the steps of each episode. A column with none counts as a loss of 0.
-        axis: Where time is, if not first.
+        axis: The time axis, if it is not the first.
 
     Returns:
         A scalar.

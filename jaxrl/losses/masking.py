@@ -21,7 +21,7 @@ def same_shape(**arrays: ArrayLike | None) -> None:
 
 
 def known(x: ArrayLike) -> np.ndarray:
-    """The values that a check can see. A traced array has none yet, and gives NaN."""
+    """Returns the values for an input check. A traced array has no values yet, and gives NaN."""
     return np.array(np.nan) if isinstance(x, jax.core.Tracer) else np.asarray(x, float)
 
 
@@ -32,9 +32,9 @@ def at_least_float32(x: ArrayLike) -> Array:
 
 
 def selected(x: ArrayLike, mask: ArrayLike | None) -> Array:
-    """Widens `x` and zeroes what has no weight.
+    """Casts `x` to at least float32, and zeroes the entries whose weight is 0.
 
-    Losses do this to their inputs, because masking only the result leaves a NaN in the gradient.
+    Losses apply this to their inputs, because masking only the result leaves a NaN in the gradient.
     """
     return (
         at_least_float32(x)
@@ -44,7 +44,7 @@ def selected(x: ArrayLike, mask: ArrayLike | None) -> Array:
 
 
 def weights(mask: ArrayLike) -> Array:
-    """A boolean mask as it is, and any other as constant floats."""
+    """Returns a boolean mask unchanged, and any other mask as floats with no gradient."""
     mask = jnp.asarray(mask)
     if mask.dtype == bool:
         return mask
@@ -57,7 +57,7 @@ def weights(mask: ArrayLike) -> Array:
 
 
 def weighted(x: Array, mask: ArrayLike | None) -> Array:
-    """Multiplies what has been `selected` by the mask's weights, if it has any."""
+    """Multiplies the result of `selected` by the mask's weights, unless the mask is boolean."""
     if mask is None:
         return x
     factors = weights(mask)
@@ -67,15 +67,15 @@ def weighted(x: Array, mask: ArrayLike | None) -> Array:
 def masked_mean(
     x: ArrayLike, mask: ArrayLike | None = None, axis_name: str | None = None, *, axis: Axes = None
 ) -> Array:
-    """The weighted mean, which every loss here takes.
+    """The weighted mean, which all the losses in this package use.
 
         m = sum(w x) / sum(w),  and 0 where sum(w) = 0
 
     Args:
         x: [...]. An entry of weight 0 may hold anything, NaN included.
         mask: [...], w: booleans, or weights of 0 and up, held constant.
-        axis_name: A mapped axis, whose devices the sums also run over.
-        axis: The axes to average over; None is all.
+        axis_name: The name of a mapped axis. If given, the sums also run over its devices.
+        axis: The axes to average over. None means all axes.
 
     Returns:
         m, in the shape of `x` without `axis`.

@@ -60,11 +60,11 @@ def gae(
         rewards: [T, ...], the reward that followed each action.
         values: [T, ...], V, the value of the observation that was acted on.
         next_values: [T, ...], V', the value of the true next observation, before any reset.
-        terminated: [T, ...], the episode ended for good, so nothing is bootstrapped.
-        truncated: [T, ...], the episode was cut short, so V' is bootstrapped.
-        gamma: The discount.
+        terminated: [T, ...], whether the episode terminated, so nothing is bootstrapped.
+        truncated: [T, ...], whether the episode was truncated, so V' is bootstrapped.
+        gamma: The discount factor.
         lam: The trace decay: 0 gives delta, and 1 the n-step return minus V.
-        axis: Where time is, if not first.
+        axis: The time axis, if it is not the first.
 
     Returns:
         The advantages A and the value targets A + V, both [T, ...].
@@ -107,16 +107,16 @@ def n_step_returns(
 
         R[t] = r[t] + ... + gamma^(k-1) r[t+k-1] + gamma^k (1 - terminated[t+k-1]) V'[t+k-1]
 
-    k is n, or the number of steps left in the episode or the window if that is fewer.
+    k is n, or the number of steps left in the episode or the rollout if that is fewer.
 
     Args:
         rewards: [T, ...], the reward that followed each action.
         next_values: [T, ...], V', the value of the true next observation, before any reset.
-        terminated: [T, ...], the episode ended for good.
-        truncated: [T, ...], the episode was cut short.
-        gamma: The discount.
-        n: A static number of steps; None reaches to the window's end.
-        axis: Where time is, if not first.
+        terminated: [T, ...], whether the episode terminated.
+        truncated: [T, ...], whether the episode was truncated.
+        gamma: The discount factor.
+        n: A static number of steps. None means up to the end of the rollout.
+        axis: The time axis, if it is not the first.
 
     Returns:
         R, [T, ...].
@@ -127,7 +127,7 @@ def n_step_returns(
     """
     same_shape(rewards=rewards, next_values=next_values, terminated=terminated, truncated=truncated)
     if n is not None and n < 1:
-        raise ValueError(f"n is {n}, but must be at least 1, or None for the whole window.")
+        raise ValueError(f"n is {n}, but must be at least 1, or None for the whole rollout.")
     rewards, next_values, terminated, truncated = time_first(
         axis := time_axis(axis, rewards=rewards), rewards, next_values, terminated, truncated
     )
@@ -135,7 +135,7 @@ def n_step_returns(
         _check_rate(gamma, rewards)
     one_step = _one_step(rewards, next_values, terminated, gamma)
     stop = either(terminated, truncated).at[-1:].set(True)
-    # Among chances, only a truncation brings the bootstrap in: a termination has none.
+    # With float flags, only a truncation adds the bootstrap value, as a termination has none.
     cut = stop if stop.dtype == bool else at_least_float32(chance(truncated)).at[-1:].set(1)
     if n is None or n >= len(stop):
         returns = _sum_backwards(blend(cut, one_step, at_least_float32(rewards)), gamma, stop)
@@ -161,9 +161,9 @@ def discounted_returns(
 
     Args:
         rewards: [T, ...], the reward that followed each action.
-        done: [T, ...], the episode ended with this step.
-        gamma: The discount.
-        axis: Where time is, if not first.
+        done: [T, ...], whether the episode ended with this step.
+        gamma: The discount factor.
+        axis: The time axis, if it is not the first.
 
     Returns:
         G, [T, ...].
@@ -191,16 +191,16 @@ def lambda_returns(
 
         G[t] = r[t] + gamma (1 - terminated[t]) V'[t] + gamma lam (1 - done[t]) (G[t + 1] - V'[t])
 
-    The window's end counts as done.
+    The rollout's end counts as done.
 
     Args:
         rewards: [T, ...], the reward that followed each action.
         next_values: [T, ...], V', the value of the true next observation, before any reset.
-        terminated: [T, ...], the episode ended for good.
-        truncated: [T, ...], the episode was cut short.
-        gamma: The discount.
-        lam: The trace decay: 0 gives one-step returns, and 1 those to the window's end.
-        axis: Where time is, if not first.
+        terminated: [T, ...], whether the episode terminated.
+        truncated: [T, ...], whether the episode was truncated.
+        gamma: The discount factor.
+        lam: The trace decay: 0 gives one-step returns, and 1 those to the rollout's end.
+        axis: The time axis, if it is not the first.
 
     Returns:
         G, [T, ...].
@@ -249,14 +249,14 @@ def vtrace(
         rewards: [T, ...], the reward that followed each action.
         values: [T, ...], V, the value of the observation that was acted on.
         next_values: [T, ...], V', the value of the true next observation, before any reset.
-        log_ratios: [T, ...], log pi(a) - log mu(a). Record mu's part while acting.
-        terminated: [T, ...], the episode ended for good.
-        truncated: [T, ...], the episode was cut short.
-        gamma: The discount.
+        log_ratios: [T, ...], log pi(a) - log mu(a). Record log mu(a) while acting.
+        terminated: [T, ...], whether the episode terminated.
+        truncated: [T, ...], whether the episode was truncated.
+        gamma: The discount factor.
         lam: The trace decay.
-        rho_max: The limit on a step's own weight.
-        c_max: The limit on the weight of the trace.
-        axis: Where time is, if not first.
+        rho_max: The value at which a step's own importance ratio is clipped.
+        c_max: The value at which the importance ratios in the trace are clipped.
+        axis: The time axis, if it is not the first.
 
     Returns:
         The advantages A, which include rho, and the value targets V + e, both [T, ...].

@@ -18,17 +18,17 @@ def soft_q_targets(
     gamma: ArrayLike,
     temperature: ArrayLike,
 ) -> Array:
-    """What a soft critic regresses on (Haarnoja et al. 2018, arXiv:1812.05905).
+    """The regression targets of a soft critic (Haarnoja et al. 2018, arXiv:1812.05905).
 
         y = r + gamma (1 - terminated) (Q'(s', a') - alpha log pi(a'|s'))
 
     Args:
         rewards: [...], r.
         next_q_values: [...], Q' of an action a' sampled at the true next observation. With twin
-            critics it is the smaller.
+            critics, pass the smaller of their values.
         next_log_probs: [...], the log-probability of a'.
-        terminated: [...], the episode ended for good. A time limit is bootstrapped.
-        gamma: The discount.
+        terminated: [...], whether the episode terminated. A time limit is bootstrapped.
+        gamma: The discount factor.
         temperature: alpha.
 
     Returns:
@@ -60,8 +60,8 @@ def soft_policy_loss(
 
     Args:
         log_probs: [...], of reparameterised samples a.
-        q_values: [...], of those samples. The gradient passes through, to reach a, so hold the
-            critic's weights constant.
+        q_values: [...], of those samples. The gradient passes through them to reach a, so hold the
+            critic's parameters constant.
         temperature: alpha, held constant.
         mask: [...], the valid entries.
 

@@ -27,11 +27,12 @@ def mixed_returns(
 
     Args:
         rewards: [T, ..., A], the reward that followed each agent's action.
-        done: [T, ..., A], the episode ended with this step. Nothing is bootstrapped.
-        gamma: The discount.
+        done: [T, ..., A], whether the episode ended with this step. Nothing is bootstrapped.
+        gamma: The discount factor.
         mean_ratio: 1 gives the team's return, a mean over all A slots, and 0 the agent's own.
-        completed: [T, ..., A], the agent left its slot, so later rewards there are another's.
-        axis: Where time is, if not first.
+        completed: [T, ..., A], whether the agent left its slot, so that later rewards in that slot
+            belong to another agent.
+        axis: The time axis, if it is not the first.
 
     Returns:
         R, [T, ..., A].

@@ -44,8 +44,9 @@ def word_prediction_loss(
 
     Args:
         logits: [..., vocabulary].
-        words: [..., length], w, the ids to predict. 0 is padding; a row of it alone counts as 0.
-        mask: [...], the valid rows.
+        words: [..., length], w, the ids to predict. 0 is padding, and a sample with only padding
+            has a loss of 0.
+        mask: [...], the valid samples.
 
     Returns:
         A scalar.
@@ -69,7 +70,7 @@ def reward_prediction_loss(
     Args:
         logits: [..., 3].
         rewards: [...], r.
-        mask: [...], the valid rows.
+        mask: [...], the valid samples.
 
     Returns:
         A scalar.
@@ -127,18 +128,18 @@ def pixel_control_loss(
         L = mean((Q[t, a[t]] - R[t])^2) / 2,  over steps and cells
         R[t] = r[t] + ... + gamma^(k-1) r[t+k-1] + gamma^k (1 - terminated[t+k-1]) max Q'[t+k-1]
 
-    k is the number of steps left in the episode or the window.
+    k is the number of steps left in the episode or the rollout.
 
     Args:
         q_values: [T, ..., rows, columns, actions], Q.
         next_q_values: The same for the true next observation, Q', held constant.
         actions: [T, ...], a.
         rewards: [T, ..., rows, columns], r, from `pixel_change`.
-        terminated: [T, ...], the episode ended for good.
-        truncated: [T, ...], the episode was cut short.
-        gamma: The discount.
+        terminated: [T, ...], whether the episode terminated.
+        truncated: [T, ...], whether the episode was truncated.
+        gamma: The discount factor.
         mask: [T, ...], the valid steps.
-        axis: Where time is among the axes of `actions`, if not first.
+        axis: The time axis of `actions`, if it is not the first.
 
     Returns:
         A scalar.

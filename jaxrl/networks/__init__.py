@@ -1,4 +1,4 @@
-"""flax.linen modules: layers, torsos, recurrent cores, heads, and one file per special network."""
+"""flax.linen modules: layers, torsos (encoders), recurrent cores, heads and special networks."""
 
 import functools
 

@@ -19,7 +19,10 @@ def uniform_within(fan_in: int) -> nn.initializers.Initializer:
 
 
 class Linear(nn.Module):
-    """An affine layer whose weights start uniform within 1 / sqrt(inputs), or its matrix at 0."""
+    """An affine layer whose parameters start uniform in +-1 / sqrt(inputs).
+
+    With `zero_init`, the kernel starts at 0.
+    """
 
     features: int
     dtype: DTypeLike = jnp.float32
@@ -35,12 +38,12 @@ class Linear(nn.Module):
 
 
 class Communication(nn.Module):
-    """What each agent hears of the others (Sukhbaatar et al. 2016, arXiv:1605.07736).
+    """The message each agent receives from the others (Sukhbaatar et al. 2016, arXiv:1605.07736).
 
         c[j] = C(m[j] sum_{i != j} m[i] h[i] / Z),  m = alive and talking
 
     C is affine. Z is the number of other living agents, or 1 without `average`. Each agent's own
-    term is taken from one total, so the cost is linear in the number of agents.
+    term is subtracted from a single total, so the cost is linear in the number of agents.
 
     >>> hidden, everyone = jnp.ones((3, 8)), jnp.ones(3, bool)
     >>> weights = Communication().init(jax.random.key(0), hidden, everyone, everyone)

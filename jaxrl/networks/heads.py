@@ -24,7 +24,7 @@ Deviation = Literal["learned", "state", "fixed"]
 
 
 def policy_noise(space: Space, key: Array) -> Array:
-    """The noise that the distribution of a `PolicyHead` is `perturbed` with to draw one sample."""
+    """Draws the noise for one sample, to pass to `perturbed` of a `PolicyHead`'s distribution."""
     if isinstance(space, Mixed):
         parts: tuple[Space, ...] = space.discrete, space.continuous
         return jnp.concatenate(list(map(policy_noise, parts, jax.random.split(key))))
@@ -36,7 +36,7 @@ def policy_noise(space: Space, key: Array) -> Array:
 def categorical(
     space: Discrete | MultiDiscrete, logits: Array, action_mask: Array | None
 ) -> Perturbable:
-    """The distribution over the allowed actions that [..., space.choices] logits give."""
+    """Builds the distribution over the allowed actions from [..., space.choices] logits."""
     joined = Categorical(logits).masked(action_mask)
     if isinstance(space, Discrete):
         return joined
@@ -44,7 +44,7 @@ def categorical(
 
 
 class PolicyHead(nn.Module):
-    """The distribution that suits an action space."""
+    """Maps features to the action distribution that suits the action space."""
 
     space: Space
     deviation: Deviation = "learned"
@@ -78,7 +78,7 @@ class PolicyHead(nn.Module):
 
 
 class OwnHead(nn.Module):
-    """A user's head, which takes the features and the action mask, and gives a `Distribution`."""
+    """Wraps a custom head, which maps the features and the action mask to a `Distribution`."""
 
     module: nn.Module
 
@@ -87,7 +87,7 @@ class OwnHead(nn.Module):
 
 
 class ValueHead(nn.Module):
-    """[..., features] -> [...]."""
+    """Maps [..., features] to value estimates [...]."""
 
     dtype: DTypeLike = jnp.float32
 

@@ -1,4 +1,4 @@
-"""Dense and convolutional layers with float32 weights, whose products run in `dtype`."""
+"""Dense and convolutional layers with float32 parameters, which compute in `dtype`."""
 
 import functools
 import math
@@ -24,14 +24,15 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 def orthogonal(gain: float = 1.0) -> Callable[..., Array]:
-    """flax's orthogonal initialiser, which under `vmap` draws one matrix at a time.
+    """Returns flax's orthogonal initialiser, made to draw one matrix at a time under `vmap`.
 
-    On a CPU a batched QR waits for the thread pool that it runs in, so two at once can deadlock.
+    On a CPU, a batched QR decomposition waits for the thread pool that it runs in, so two at once
+    can deadlock.
     """
     return functools.partial(_orthogonal, gain)
 
 
-# flax traces an initialiser whenever a layer is applied, to check shapes. `jit` keeps that trace.
+# flax traces an initialiser whenever a layer is applied, to check shapes. `jit` caches that trace.
 @functools.partial(jax.jit, static_argnums=(0, 2, 3))
 def _orthogonal(
     gain: float, key: Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32

@@ -19,7 +19,7 @@ MemoryKind = Literal["none", "gru", "lstm", "mingru"]
 
 
 def clear(memory: Any, first: Array) -> Any:
-    """Zeroes the memory where `first`, whose axes lead those of every array."""
+    """Zeroes the memory where `first` is true. `first` has the leading axes of every array."""
 
     def cleared(x: Array) -> Array:
         return jnp.where(jnp.expand_dims(first, range(first.ndim, x.ndim)), jnp.zeros_like(x), x)
@@ -30,9 +30,9 @@ def clear(memory: Any, first: Array) -> Any:
 def unroll(
     step: Callable[[Any, Any], tuple[Any, Any]], memory: Any, inputs: Any, first: Array
 ) -> tuple[Any, Any]:
-    """Scans `step(memory, input) -> memory, output` over time, clearing before each first row.
+    """Scans `step(memory, input) -> memory, output` over time, clearing memory at `first` steps.
 
-    Acting calls this with one row and learning with a window, so the two cannot disagree.
+    Acting calls this with one time step and learning with a rollout, so the two always agree.
     """
 
     def cleared_step(memory: Any, row: tuple[Any, Array]) -> tuple[Any, Any]:
@@ -42,21 +42,22 @@ def unroll(
 
 
 def lstm_update(gates: Array, cell: Array, forget_bias: float = 1.0) -> tuple[Array, Array]:
-    """The new (hidden, cell) from [..., 4 * size] pre-activations."""
+    """Returns the LSTM's new (hidden, cell) from [..., 4 * size] pre-activations."""
     write, forget, candidate, read = jnp.split(gates, 4, -1)
     cell = nn.sigmoid(forget + forget_bias) * cell + nn.sigmoid(write) * jnp.tanh(candidate)
     return nn.sigmoid(read) * jnp.tanh(cell), cell
 
 
 def empty_memory(kind: CellKind, size: int) -> tuple[Array, ...]:
-    """One environment's memory for a `Core`."""
+    """Returns the initial memory of a `Core` for one environment."""
     return (jnp.zeros(size, jnp.float32),) * {"none": 0, "gru": 1, "lstm": 2}[kind]
 
 
 class Core(nn.Module):
-    """A GRU, an LSTM or nothing. Inputs are projected for all rows at once, outside the scan.
+    """A recurrent layer: a GRU, an LSTM or the identity.
 
-    flax's cells project within it, which makes a window's gradient slower.
+    The inputs of all time steps are projected at once, outside the scan. flax's cells project them
+    inside it, which makes the gradient over a rollout slower.
     """
 
     kind: CellKind
@@ -85,13 +86,16 @@ class Core(nn.Module):
 
 
 class OwnCore(nn.Module):
-    """A user's core, which sees one environment: a flax cell, or a module that takes a window."""
+    """Wraps a custom recurrent core that is written for one environment.
+
+    The core is either a flax cell or a module that takes a whole sequence.
+    """
 
     module: Any
 
     @nn.compact
     def __call__(self, memory: Any, x: Array, first: Array) -> tuple[Any, Array]:
-        """As `Core`."""
+        """Takes and returns the same arrays as `Core`."""
         run: Any = _scan_cell if isinstance(self.module, nn.RNNCellBase) else _call
         for _ in first.shape[1:]:
             shared: Any = {"variable_axes": {"params": None}, "split_rngs": {"params": False}}
@@ -100,7 +104,7 @@ class OwnCore(nn.Module):
 
 
 def initial_carry(module: Any, features: int) -> Any:
-    """One environment's memory for a user's core, at the start of an episode."""
+    """Returns a custom core's memory at the start of an episode, for one environment."""
     return module.initialize_carry(jax.random.key(0), (features,))
 
 

@@ -1,4 +1,4 @@
-"""minGRU (Feng et al. 2024, arXiv:2410.01201): a recurrence that needs no loop over the window."""
+"""minGRU (Feng et al. 2024, arXiv:2410.01201): a recurrent layer that needs no loop over time."""
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -9,15 +9,16 @@ from jaxrl.networks.layers import Dense
 from jaxrl.tuning.scans import linear_recurrence
 
 _BIASES = 1.0, -4.0  # the range of the update gates' biases, for spans of 1 to 55 steps
-_GAIN = 2.0  # an average is smaller than its terms
+_GAIN = 2.0  # compensates for an average being smaller than its terms
 
 
 class MinGRU(nn.Module):
     """Stacked layers of h[t] = (1 - z[t]) h[t - 1] + z[t] c[t], as a core for `core=`.
 
-    The gate z and the candidate c depend on the layer's input alone, so the recurrence is linear.
-    At an episode's start z is 1. A layer adds h[t - 1] to its input, which holds the present
-    already. With h[t] there, it hardly learns to recall the input of an exact earlier step.
+    The gate z and the candidate c depend only on the layer's input, so the recurrence is linear. At
+    the start of an episode z is 1. Each layer adds h[t - 1] to its input, which already holds the
+    current step. If it added h[t] instead, it would hardly learn to recall the input of one
+    particular earlier step.
     """
 
     size: int

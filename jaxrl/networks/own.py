@@ -1,7 +1,7 @@
-"""A user's module, linen or NNX, as a torso.
+"""Runs a custom linen or NNX module as a torso.
 
-It is in training mode during gradient steps, and nowhere else: only there does dropout drop, and
-do batch statistics move.
+The module is in training mode only during gradient steps, so only those apply dropout and update
+batch statistics.
 """
 
 import functools
@@ -18,7 +18,7 @@ from jax import Array
 from jaxrl.errors import BadInput
 from jaxrl.networks.torsos import as_floats
 
-# The names under which modules ask for their mode, each with its value in training.
+# The argument names by which modules take their mode, each with its value in training.
 _SWITCHES = {
     "train": True,
     "training": True,
@@ -31,7 +31,7 @@ SWITCHED = "switched"  # the collection by which a torso tells `init` that it ha
 
 
 def as_torso(spaces: Any, module: Any) -> nn.Module:
-    """For a linen module, an NNX module, or a function from `nnx.Rngs` to one."""
+    """Makes a torso from a linen module, an NNX module, or a function from `nnx.Rngs` to one."""
     if isinstance(module, nn.Module):
         return OwnTorso(spaces, module.clone(_deep_clone=True))
     if not callable(module) or (isinstance(module, type) and issubclass(module, nn.Module)):
@@ -40,7 +40,7 @@ def as_torso(spaces: Any, module: Any) -> nn.Module:
 
 
 class OwnTorso(nn.Module):
-    """Runs a user's module on observations with exactly one batch axis, as floats."""
+    """Runs a custom module on observations that are floats and have exactly one batch axis."""
 
     spaces: Any
     module: nn.Module
@@ -73,7 +73,7 @@ class _FromNNX(nn.Module):
     def __call__(self, obs: Any, train: bool) -> Array:
         from flax import nnx  # slow to import
 
-        # Otherwise the key is never used: the weights that it draws give way to the stored ones.
+        # In other cases the key has no effect, as stored parameters replace those that it draws.
         key = self.make_rng() if train or self.is_initializing() else jax.random.key(0)
         make = functools.partial(self.make, key, train)
         bridge = nnx.bridge.ToLinen(make, skip_rng=True, metadata_fn=None, name="nnx")
@@ -81,7 +81,7 @@ class _FromNNX(nn.Module):
 
 
 def _fresh(source: Any, key: Array, training: bool) -> Any:
-    """An NNX module that is ours to change, in the given mode, with new random streams."""
+    """Returns a private copy of an NNX module, in the given mode and with new random streams."""
     from flax import nnx
 
     module = source if isinstance(source, nnx.Module) else source(nnx.Rngs(key))
@@ -96,7 +96,7 @@ def _fresh(source: Any, key: Array, training: bool) -> Any:
 
 
 def _mode(module: Any, training: bool) -> dict[str, bool]:
-    """The arguments that put a module in or out of training mode, unless it was made in one."""
+    """Returns the arguments that set a module's mode, unless its constructor has fixed that."""
     parameters = inspect.signature(module.__call__).parameters
     taken = [name for name in parameters if not isinstance(getattr(module, name, None), bool)]
     return {name: value == training for name, value in _SWITCHES.items() if name in taken}

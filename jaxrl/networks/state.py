@@ -1,8 +1,8 @@
-"""What a network keeps besides its weights, such as batch statistics, and how `fit` updates it.
+"""A network's state besides its parameters, such as batch statistics, and how `fit` updates it.
 
-It lies among the network's `params`, as "module_state", so a loss needs no further argument or
-result for it. During a gradient step a recorder takes its place, and collects what flax's
-`mutable=` returns.
+The state is stored in the network's `params` under "module_state", so a loss function needs no
+extra argument or result for it. During a gradient step, a recorder takes its place and collects
+what flax's `mutable=` returns.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ class _Recorder:
     state: Any
     key: Array
     trace: Any = dataclasses.field(default_factory=current_trace)
-    passes: list[Any] = dataclasses.field(default_factory=list)  # the state that each one left
+    passes: list[Any] = dataclasses.field(default_factory=list)  # the state after each forward pass
 
     def change(self) -> Any:
         passes = self.passes or [self.state]
@@ -35,7 +35,7 @@ class _Recorder:
 
 
 def init(network: nn.Module, key: Array, *inputs: Any) -> Any:
-    """The weights, with "module_state" beside them if the network has a state or two modes."""
+    """Initialises the parameters, plus "module_state" if the network has state or two modes."""
     variables = dict(network.init(key, *inputs))
     params, switched = variables.pop("params"), variables.pop(SWITCHED, None)
     for path, x in jax.tree.leaves_with_path(variables):
@@ -46,7 +46,7 @@ def init(network: nn.Module, key: Array, *inputs: Any) -> Any:
 
 
 def apply(network: nn.Module, params: Any, *inputs: Any, method: str | None = None) -> Any:
-    """Runs the network: in training mode within `fit`, and otherwise not."""
+    """Runs the network, in training mode inside `fit` and in evaluation mode elsewhere."""
     weights = dict(params)
     if not isinstance(recorder := weights.pop(_NAME, {}), _Recorder):
         return network.apply({"params": weights, **recorder}, *inputs, method=method)
@@ -67,7 +67,7 @@ def apply(network: nn.Module, params: Any, *inputs: Any, method: str | None = No
 
 
 def split(params: Any) -> tuple[Any, dict[str, Any]]:
-    """The weights that an optimiser trains, and the state of each network in the same nesting."""
+    """Splits `params` into the trainable parameters and the networks' states, nested alike."""
     if type(params) is not dict:
         return params, {}
     parts = {name: split(part) for name, part in params.items() if name != _NAME}
@@ -83,7 +83,7 @@ def joined(weights: Any, states: dict[str, Any]) -> Any:
 
 
 def in_training(loss: Callable[[Any], Any], weights: Any, states: Any, key: Array) -> Any:
-    """The two results of `loss(params)` in training mode, and the change of `states`."""
+    """Evaluates `loss(params)` in training mode. Returns (value, (metrics, change of `states`))."""
 
     def recorders(states: dict[str, Any], key: Array) -> dict[str, Any]:
         pairs = zip(states.items(), jax.random.split(key, len(states)), strict=True)

@@ -1,4 +1,4 @@
-"""Torsos, which turn a pytree of observations into one feature vector."""
+"""Torsos: the encoders that turn a pytree of observations into one feature vector."""
 
 import math
 from typing import Any, Literal, NamedTuple
@@ -20,7 +20,7 @@ TorsoKind = Literal["auto", "mlp", "single", "conv", "a3c", "nature"]
 
 
 class Stack(NamedTuple):
-    """Convolutions, one after another."""
+    """A sequence of convolutions, and the smallest image side that it accepts."""
 
     layers: list[tuple[int, int, int]]  # the features, size and stride of each
     smallest_side: int
@@ -39,7 +39,7 @@ _LARGEST_FLAT_SIDE = 10  # MinAtar's grids, on which an MLP scores as well and r
 
 
 def as_floats(space: Space, x: Array, dtype: DTypeLike = jnp.float32) -> Array:
-    """One observation array as network input: integers one-hot, and uint8 scaled to [0, 1]."""
+    """Converts an observation array to floats: discrete values one-hot, and uint8 to [0, 1]."""
     if isinstance(space, Discrete):
         return jax.nn.one_hot(x, space.n, dtype=dtype)
     if isinstance(space, MultiDiscrete) and len(space.shape) > 1:
@@ -55,12 +55,12 @@ def as_floats(space: Space, x: Array, dtype: DTypeLike = jnp.float32) -> Array:
 
 
 def as_image(space: Box, x: Array) -> Array:
-    """[..., height, width, channels]."""
+    """Returns the image as [..., height, width, channels]."""
     return jnp.moveaxis(x, -3, -1) if space.channels_first else x
 
 
 def _one_hot_grid(space: MultiDiscrete, x: Array) -> Array:
-    """Takes all cells at once, if they are alike."""
+    """One-hot encodes a grid, in one operation if all its cells have the same sizes."""
     sizes, leading = np.reshape(space.sizes, space.shape), x.shape[: x.ndim - len(space.shape)]
     cell = sizes.reshape(-1, space.shape[-1])[0]
     if (sizes != cell).any():

@@ -17,14 +17,14 @@ from jaxrl.tuning import layers as fast
 
 
 class Features(NamedTuple):
-    """What a tower computes below its head. Without memory the two are the same."""
+    """The features that a tower computes before its head. Without memory the two are equal."""
 
     torso: Array
     core: Array
 
 
 class Tower(nn.Module):
-    """A torso, perhaps a recurrent core, and the head that their weights are grouped with."""
+    """One network: a torso, an optional recurrent core and a head, with parameters grouped."""
 
     torso: nn.Module
     core: nn.Module | None
@@ -43,7 +43,10 @@ class Tower(nn.Module):
 
 
 class ActorCriticNetwork(nn.Module):
-    """Its weights fall into "policy" and "value". `value` is a tower, or a head on the policy's."""
+    """A policy and a value function, with parameters under "policy" and "value".
+
+    `value` is either a separate tower or a head on the policy's features.
+    """
 
     policy: Tower
     value: nn.Module
@@ -57,7 +60,7 @@ class ActorCriticNetwork(nn.Module):
         action_mask: Array | None,
         initial_std: ArrayLike,
     ) -> tuple[tuple[Any, Any], Distribution, Array]:
-        """Unrolls over [T, ...] rows. Without memory the leading axes are all alike."""
+        """Runs over [T, ...] time steps. Without memory, all leading axes are batch axes."""
         memory, features = self.encode(memory, obs, first)
         policy = self.policy.head(features["policy"].core, action_mask, initial_std)
         value_head = self.value.head if isinstance(self.value, Tower) else self.value
@@ -66,7 +69,7 @@ class ActorCriticNetwork(nn.Module):
     def encode(
         self, memory: tuple[Any, Any], obs: Any, first: Array
     ) -> tuple[tuple[Any, Any], dict[str, Features]]:
-        """The new memory, and the features under each of the two heads."""
+        """Returns the new memory, and the features that each of the two heads receives."""
         if fast.pairs(first.size, self.policy.core is not None) and self._has_twins():
             tower = self.policy.unbind()[0]
             actor, critic = fast.paired(
@@ -109,7 +112,10 @@ def make_core(kind: MemoryKind, size: int, dtype: DTypeLike, own: Any) -> nn.Mod
 
 
 def initial_memory(torso: nn.Module, core: nn.Module | None, obs: Any) -> Any:
-    """One environment's memory for a core from `make_core`. `obs` are the torso's spaces."""
+    """Returns one environment's initial memory for a core from `make_core`.
+
+    `obs` holds the spaces of the torso's input.
+    """
     if not isinstance(core, OwnCore):
         return () if core is None else empty_memory(core.kind, core.size)
     features = jax.eval_shape(torso.init_with_output, jax.random.key(0), spaces.zeros(obs, 1))[0]
@@ -117,7 +123,7 @@ def initial_memory(torso: nn.Module, core: nn.Module | None, obs: Any) -> Any:
 
 
 def without(obs: Any, names: tuple[str, ...]) -> Any:
-    """An observation, or its spaces, less these entries."""
+    """Returns an observation, or its spaces, without the named entries."""
     return {name: part for name, part in obs.items() if name not in names} if names else obs
 
 
