@@ -1,4 +1,4 @@
-"""The agents, and the wrappers that add to any of them."""
+"""The agents, and the wrappers that add a feature to any agent."""
 
 from jaxrl.agents.a2c import A2C
 from jaxrl.agents.curiosity import Curious
@@ -34,7 +34,7 @@ __all__ = [
     "Unreal",
 ]
 
-# The names that the command line, config files and the contract tests know.
+# The names by which the command line, config files and the tests of all agents refer to them.
 AGENTS: dict[str, type[Agent]] = {
     "a2c": A2C,
     "ppo": PPO,
@@ -49,7 +49,8 @@ AGENTS: dict[str, type[Agent]] = {
     "i2a": I2A,
     "unreal": Unreal,
 }
-# Each name is a switch, and the prefix of that wrapper's settings. The first is the innermost.
+# Each name is the flag that turns a wrapper on, and the prefix of that wrapper's settings. The
+# first wrapper is the innermost.
 WRAPPERS: dict[str, type[AgentWrapper]] = {
     wrapper.switch: wrapper for wrapper in (Curious, NormalizeRewards, NormalizeObservations)
 }

@@ -48,10 +48,12 @@ class A2C(ActorCritic):
 
     entropy_weight: float = traced(0.01, "The weight of the entropy bonus.", low=0)
     value_learning_rate: float | None = traced(
-        None, "The value network's step size; none uses learning_rate.", low=0
+        None, "The value network's learning rate. With none, it uses learning_rate.", low=0
     )
     value_max_grad_norm: float | None = traced(
-        None, "The value network's gradient limit; none uses max_grad_norm.", above=0
+        None,
+        "Clip the value network's gradient to this norm. With none, it uses max_grad_norm.",
+        above=0,
     )
 
     def check(self, spec: Spec, devices: int = 1) -> None:
@@ -61,7 +63,7 @@ class A2C(ActorCritic):
                 raise BadInput(f"A shared network has one optimiser, so {name} must be none.")
 
     def optimizers(self, progress: ArrayLike = 0.0) -> optax.GradientTransformation:
-        """One for each network, so that each has its own rate and is clipped apart."""
+        """Builds one optimiser per network, each with its own learning rate and clipping."""
         if self.shared_network:
             return self.make_optimizer(progress)
         value = self.make_optimizer(progress, self.value_learning_rate, self.value_max_grad_norm)
@@ -128,7 +130,7 @@ class A2C(ActorCritic):
     ) -> tuple[Array, Metrics]:
         """L = -mean(A log pi) + value_weight * mean((V - Q)^2) - entropy_weight * mean(H).
 
-        One pass gives both the targets and the gradient.
+        A single forward pass gives both the targets and the gradient.
         """
         mask = trajectory.valid
         _, policy, values = self.unroll(spec, params, trajectory.start_memory, trajectory.steps)

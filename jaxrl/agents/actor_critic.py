@@ -1,4 +1,4 @@
-"""What A2C, PPO and IMPALA share: the network and its settings, acting, and GAE."""
+"""The base classes of A2C, PPO and IMPALA: the network and its settings, acting, and GAE."""
 
 import functools
 from typing import Any
@@ -36,12 +36,14 @@ from jaxrl.types import (
 
 
 class PolicyLearner(ScalingLearner):
-    """Acts by sampling from an `ActorCriticNetwork`, whose weights are `state.shared["model"]`.
+    """An agent that samples its actions from an `ActorCriticNetwork`.
 
-    A subclass gives `network`, `initial_memory`, `init` and `learn`.
+    The network's parameters are in `state.shared["model"]`. A subclass implements `network`,
+    `initial_memory`, `init` and `learn`.
     """
 
-    initial_std = 1.0  # of Box actions; a subclass may make it a setting
+    # The initial standard deviation of Box actions; a subclass may make it a setting.
+    initial_std = 1.0
 
     def network(self, spec: Spec) -> ActorCriticNetwork:
         raise NotImplementedError
@@ -53,7 +55,10 @@ class PolicyLearner(ScalingLearner):
     def unroll(
         self, spec: Spec, params: PyTree, memory: PyTree, steps: TimeStep
     ) -> tuple[PyTree, Distribution, Array]:
-        """The memory after [T, ...] rows, and the policy and value at each."""
+        """Runs the network over [T, ...] time steps.
+
+        It returns the final memory, and the policy and the value at each time step.
+        """
         rows = self.inputs(params, steps.obs), steps.first, steps.action_mask, self.initial_std
         memory, policy, values = module_state.apply(self.network(spec), params, memory, *rows)
         return memory, policy, self.outputs(params, values)
@@ -61,7 +66,10 @@ class PolicyLearner(ScalingLearner):
     def features(
         self, spec: Spec, params: PyTree, memory: PyTree, steps: TimeStep
     ) -> dict[str, Features]:
-        """The outputs of the torso and of the core at each row, for "policy" and for "value"."""
+        """Returns the features at each time step, under the keys "policy" and "value".
+
+        Each entry holds the outputs of the torso and of the recurrent core.
+        """
         rows = self.inputs(params, steps.obs), steps.first
         return module_state.apply(self.network(spec), params, memory, *rows, method="encode")[1]
 
@@ -74,7 +82,10 @@ class PolicyLearner(ScalingLearner):
     def act(
         self, state: AgentState, memory: PyTree, timestep: TimeStep, noise: PyTree, greedy: bool
     ) -> tuple[Array, PyTree, PyTree]:
-        """Records no value, so the compiler drops a feed-forward critic from the rollout."""
+        """Chooses an action.
+
+        The value is not recorded, so the compiler removes a feed-forward critic from the rollout.
+        """
         params, row = state.shared["model"].params, jax.tree.map(lambda x: x[None], timestep)
         memory, policy, _ = self.unroll(state.spec, params, memory, row)
         sample = policy.mode() if greedy else self._sample(policy, noise)
@@ -96,12 +107,12 @@ class PolicyLearner(ScalingLearner):
         return jax.vmap(one)(memory.own, self._team(state.spec).rows(timestep, memory.absent))
 
     def member_memory(self, spec: Spec) -> PyTree:
-        """One agent's part of `initial_memory`."""
+        """Returns the part of `initial_memory` that belongs to one agent of a team."""
         memory = self.initial_memory(spec)
         return memory if spec.agents is None else jax.tree.map(lambda x: x[0], memory.own)
 
     def member_spec(self, spec: Spec) -> Spec:
-        """The environment as one agent has it."""
+        """Returns the environment's spec as a single agent of a team sees it."""
         return spec if spec.agents is None else self._team(spec).spec
 
     @property
@@ -113,30 +124,42 @@ class PolicyLearner(ScalingLearner):
 
 
 class Towers(PolicyLearner):
-    """A policy and a value, each a torso, perhaps a recurrent core, and a head.
+    """An agent with a policy network and a value network.
 
-    On a team, each agent is an environment of its own, and all share the weights.
+    Each network has a torso that encodes the observation, an optional recurrent core, and an output
+    head. In a team, each agent is treated as a separate environment, and all agents share the
+    parameters.
     """
 
-    torso: TorsoKind = static("auto", "What encodes images; auto goes by their size.")
-    hidden_sizes: tuple[int, ...] = static((64, 64), "The widths of the dense layers.", low=1)
-    activation: Activation = static("tanh", "The nonlinearity of the dense layers.")
-    memory: MemoryKind = static("none", "The recurrent core after the torso.")
-    memory_size: int = static(64, "The width of the recurrent core.", low=1)
-    shared_network: bool = static(False, "Put policy and value on one torso and core.")
-    deviation: Deviation = static(
-        "learned", "Box actions: the deviation is a weight, depends on the state, or is fixed."
+    torso: TorsoKind = static(
+        "auto", "The encoder for image observations. With auto, it is chosen by the image size."
     )
-    initial_std: float = traced(1.2, "Box actions: the deviation at the start.", above=0)
-    squash: bool = static(False, "Box actions: bound them with tanh instead of clipping.")
-    scale_actions: bool = static(True, "Box actions: stretch samples from -1 to 1 over the bounds.")
-    privileged: tuple[str, ...] = static((), "Entries of the observation for the critic alone.")
+    hidden_sizes: tuple[int, ...] = static((64, 64), "The widths of the dense layers.", low=1)
+    activation: Activation = static("tanh", "The activation function of the dense layers.")
+    memory: MemoryKind = static("none", "The type of recurrent layer that follows the encoder.")
+    memory_size: int = static(64, "The width of the recurrent layer.", low=1)
+    shared_network: bool = static(
+        False, "Share the encoder and the recurrent layer between the policy and the critic."
+    )
+    deviation: Deviation = static(
+        "learned",
+        "For Box actions, whether the standard deviation is a learned parameter, depends on the "
+        "state, or is fixed.",
+    )
+    initial_std: float = traced(1.2, "For Box actions, the initial standard deviation.", above=0)
+    squash: bool = static(False, "Bound Box actions with tanh instead of clipping them.")
+    scale_actions: bool = static(
+        True, "Rescale Box actions so that the samples -1 and 1 map to the action bounds."
+    )
+    privileged: tuple[str, ...] = static(
+        (), "The entries of a dict observation that only the critic sees."
+    )
 
-    # A user's own parts, which docs/how-to/network.md describes.
+    # Custom parts of the network, which docs/how-to/network.md describes.
     module: Any = opaque(None)  # replaces the torso
-    critic_module: Any = opaque(None)  # replaces the critic's torso, in place of `module`
+    critic_module: Any = opaque(None)  # replaces the critic's torso, and overrides `module` there
     core: Any = opaque(None)  # replaces the recurrent core
-    policy_head: Any = opaque(None)  # given the action space, makes the policy's head
+    policy_head: Any = opaque(None)  # called with the action space to build the policy's head
 
     def check(self, spec: Spec, devices: int = 1) -> None:
         check_torso(spec.obs, self.torso)
@@ -166,7 +189,7 @@ class Towers(PolicyLearner):
         return ActorCriticNetwork(Tower(*actor, head), value, self._hidden(spec))
 
     def initial_memory(self, spec: Spec) -> PyTree:
-        """The actor's, and the critic's."""
+        """Returns the initial recurrent states of the actor and the critic, as a pair."""
         actor, critic = (towers.initial_memory(*trunk) for trunk in self._trunks(spec))
         memory = actor, () if self.shared_network else critic
         return memory if spec.agents is None else self._team(spec).memory(memory)
@@ -192,7 +215,7 @@ class Towers(PolicyLearner):
         return self._team(state.spec).act(one, memory, timestep, noise)
 
     def _trunks(self, spec: Spec) -> list[tuple[nn.Module, nn.Module | None, PyTree]]:
-        """The torso, the core and the observation's spaces: of the actor, and of the critic."""
+        """Returns (torso, core, observation spaces) for the actor and for the critic."""
 
         def trunk(obs: PyTree, module: Any) -> tuple[nn.Module, nn.Module | None, PyTree]:
             sizes = self.hidden_sizes, self.activation, self.torso, self.precision
@@ -208,24 +231,34 @@ class Towers(PolicyLearner):
 
 
 class ActorCritic(Towers):
-    """It learns from advantages, which its critic estimates."""
+    """An agent that learns its policy from advantages, which its critic estimates."""
 
     gamma: float = traced(0.99, "The discount.", low=0, high=1)
-    gae_lambda: float = traced(0.9, "GAE's trace decay; 1 gives n-step returns.", low=0, high=1)
-    value_weight: float = traced(0.5, "The weight of the value's mean squared error.", low=0)
-    standardize_advantages: bool = static(True, "Give each batch's advantages mean 0, variance 1.")
+    gae_lambda: float = traced(
+        0.9,
+        "The lambda of generalised advantage estimation (GAE). 1 gives n-step returns.",
+        low=0,
+        high=1,
+    )
+    value_weight: float = traced(
+        0.5, "The weight of the critic's mean squared error in the loss.", low=0
+    )
+    standardize_advantages: bool = static(
+        True, "Standardise the advantages of each rollout to mean 0 and variance 1."
+    )
     anneal_entropy: bool = static(True, "Lower the entropy bonus linearly to 0 over the run.")
 
     def advantages(self, trajectory: Trajectory, values: Array) -> tuple[Any, ...]:
-        """[T, B] advantages and value targets by GAE, from the values at all T + 1 rows.
+        """Returns [T, B] advantages and value targets by GAE, given the [T + 1, B] values.
 
-        An override may add a third result: metrics, as means over `trajectory.valid`.
+        An override may return a third result: a dict of metrics, each a mean over
+        `trajectory.valid`.
         """
         return window_gae(trajectory, values, self.gamma, self.gae_lambda)
 
     @staticmethod
     def log_probs(policy: Distribution, trajectory: Trajectory) -> Array:
-        """[T, B]: the log-probabilities of the samples, from the policy at all T + 1 rows."""
+        """Returns the samples' [T, B] log-probabilities, given the policy at T + 1 time steps."""
         # The last sample is repeated by a gather: on a GPU, XLA fails to compile a concatenation
         # that it has fused into a softmax (jax 0.10.2).
         rows = jnp.arange(len(trajectory.samples) + 1)
@@ -233,7 +266,7 @@ class ActorCritic(Towers):
 
 
 def privileged_entries(agent: Any, spec: Spec) -> tuple[str, ...]:
-    """The entries of the observation that the agent or the environment keeps for the critic."""
+    """Returns the observation entries that the agent or environment reserves for the critic."""
     if not hasattr(agent, "privileged"):
         return ()
     return tuple(dict.fromkeys((*agent.privileged, *spec.constants.get(PRIVILEGED, ()))))

@@ -1,6 +1,7 @@
 """Running normalisation of observations and of rewards, as wrappers around any agent.
 
-They are for agents that do not scale by themselves. Around one that does, nothing is scaled twice.
+The wrappers are meant for agents with no scaling of their own. If the wrapped agent does have its
+own, nothing is scaled twice.
 """
 
 import dataclasses
@@ -24,12 +25,13 @@ from jaxrl.types import Agent, AgentState, Metrics, PyTree, Spec, TimeStep, Traj
 class NormalizeObservations(AgentWrapper):
     """Standardise all Box observations, images too, by their running mean and variance.
 
-    The statistics change only after an update, so learning sees the inputs that acting saw, and
-    evaluation leaves them alone. An agent with `scale_observations` does the work itself.
+    The statistics change only after an update, so the agent learns from the same inputs that it
+    acted on. Evaluation does not change them. If the agent has `scale_observations` on, the wrapper
+    leaves the scaling to it.
     """
 
     switch = "normalize_observations"
-    clip: float = traced(10.0, "Limit on a standardised observation.", above=0)
+    clip: float = traced(10.0, "Clip standardised observations to this absolute value.", above=0)
 
     @property
     def delegates(self) -> bool:
@@ -45,7 +47,7 @@ class NormalizeObservations(AgentWrapper):
     def unroll(self) -> Any:
         if not self.delegates:
             raise BadInput(
-                "The statistics are the wrapper's, so `unroll` would skip them. Call the `unroll` "
+                "The wrapper holds the statistics, so `unroll` would skip them. Call the `unroll` "
                 "of wrapper.agent on wrapper.normalized(state.agent, steps)."
             )
         return self.wrapped.unroll  # type: ignore[attr-defined]
@@ -75,7 +77,7 @@ class NormalizeObservations(AgentWrapper):
         return self.outer(spec, self.agent.init(self.inner_spec(spec), key), moments)
 
     def normalized(self, state: AgentState, steps: TimeStep) -> TimeStep:
-        """The rows as the wrapped agent sees them."""
+        """Returns the time steps as the wrapped agent sees them."""
         if self.delegates:
             return steps
 
@@ -83,7 +85,7 @@ class NormalizeObservations(AgentWrapper):
             return x if moments is None else jnp.clip(moments.normalize(x), -self.clip, self.clip)
 
         of_obs, of_state = _moments(state)
-        if of_state is not None and "state" in steps.labels:  # an export has none
+        if of_state is not None and "state" in steps.labels:  # absent in an exported policy
             labels = steps.labels | {"state": scale(steps.labels["state"], of_state)}
             steps = steps.replace(labels=labels)
         return steps.replace(obs=jax.tree.map(scale, steps.obs, of_obs))
@@ -124,17 +126,22 @@ class NormalizeObservations(AgentWrapper):
 
 
 class NormalizeRewards(AgentWrapper):
-    """Divide rewards by the return's deviation. The original IC3Net's is standardize_advantages.
+    """Divide rewards by the running standard deviation of the discounted return.
 
-    The deviation is a running one, of the discounted return. Reports stay raw. An agent with
-    `scale_rewards` divides them itself, so for it they are only clipped.
+    Reported returns stay unscaled. An agent with `scale_rewards` on divides the rewards itself, so
+    the wrapper only clips them. What the original IC3Net code calls normalising rewards is
+    `standardize_advantages` here.
     """
 
     switch = "normalize_rewards"
     gamma: float | None = traced(
-        None, "The discount of that return; none uses the agent's.", low=0, high=1
+        None,
+        "The discount factor of the return that scales rewards. With none, it uses the agent's "
+        "gamma.",
+        low=0,
+        high=1,
     )
-    clip: float = traced(10.0, "Limit on a scaled reward.", above=0)
+    clip: float = traced(10.0, "Clip scaled rewards to this absolute value.", above=0)
 
     def check(self, spec: Spec, devices: int = 1) -> None:
         super().check(spec, devices)
@@ -182,7 +189,7 @@ class NormalizeRewards(AgentWrapper):
 
 
 def _moments(state: AgentState) -> tuple[PyTree, RunningMoments | None]:
-    """Those of the observations, and of a team's global state."""
+    """Returns the running moments of the observations and of a team's global state."""
     own = state.shared["own"]
     return (own, None) if state.spec.state is None else (own["obs"], own["state"])
 

@@ -1,8 +1,8 @@
 """Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347).
 
-The methods follow the paper: the clipped objective (its equation 7), the loss (9), the advantages
-(11), and the algorithm. To change it, override one of `advantages`, `policy_loss`, `value_loss`,
-`loss` and `update_rule`.
+The methods follow the paper: the clipped objective is its equation 7, the loss its equation 9, the
+advantages its equation 11, and `learn` its algorithm. To change PPO, subclass it and override
+`advantages`, `policy_loss`, `value_loss`, `loss` or `update_rule`.
 """
 
 import functools
@@ -32,28 +32,31 @@ __all__ = ["PPO", "Batch"]
 
 
 class Batch(NamedTuple):
-    """What stays fixed during an update: [T, B] rows with memory; without, all rows on one axis."""
+    """The training data of one update, which stays fixed over all its epochs.
 
-    steps: TimeStep  # the rows that were acted on
+    For a recurrent network the arrays are [T, B]. Otherwise both axes are flattened into one.
+    """
+
+    steps: TimeStep  # the time steps on which the actions were taken
     samples: Array  # the actions, before any clipping or squashing
     valid: Array
-    log_probs: Array  # of the samples, by the weights that acted
-    values: Array  # by the weights before the update
+    log_probs: Array  # of `samples`, under the parameters that collected the rollout
+    values: Array  # the critic's outputs before the update
     advantages: Array
-    targets: Array  # of the values
+    targets: Array  # the critic's regression targets
     memory: PyTree  # [1, B]
-    metrics: Metrics | None = None  # from `advantages`; none in a minibatch
+    metrics: Metrics | None = None  # the metrics that `advantages` returned; None in a minibatch
 
     @property
     def start_memory(self) -> PyTree:
-        """[B]: the memory from which to unroll `steps`."""
+        """[B]: the recurrent state from which to unroll the network over `steps`."""
         return jax.tree.map(lambda x: x[0], self.memory)
 
 
 class PPO(ActorCritic):
     """Proximal policy optimisation: several epochs on each batch, with a clipped objective.
 
-    The weights are `state.shared["model"].params`.
+    The network's parameters are in `state.shared["model"].params`.
     """
 
     learning_rate: float = inherited(Learner, "learning_rate", 2e-3)
@@ -64,33 +67,52 @@ class PPO(ActorCritic):
     gae_lambda: float = inherited(ActorCritic, "gae_lambda", 0.85)
 
     entropy_weight: float | None = traced(
-        None, "The weight of the entropy bonus; none is 0.01, but 0.25 on a small grid.", low=0
+        None,
+        "The weight of the entropy bonus. With none it is 0.01, or 0.25 for discrete actions on a "
+        "small grid.",
+        low=0,
     )
-    epochs: int = static(4, "Passes over each batch.", low=1)
-    minibatches: int = static(4, "Optimiser steps in each pass.", low=1)
-    clip: float = traced(0.2, "How far the probability ratio may move from 1.", low=0)
-    value_clip: float | None = traced(None, "How far a value may move, or none.", above=0)
+    epochs: int = static(4, "The number of passes over each rollout.", low=1)
+    minibatches: int = static(
+        4, "The number of minibatches, and so of optimiser steps, in each epoch.", low=1
+    )
+    clip: float = traced(
+        0.2, "The clip range: how far the probability ratio may move from 1.", low=0
+    )
+    value_clip: float | None = traced(
+        None, "The clip range of the value loss, or none for no value clipping.", above=0
+    )
     target_kl: float | None = traced(
-        None, "End an update once the approximate KL exceeds this, or none.", above=0
+        None,
+        "Stop an update early once the approximate KL divergence exceeds this, or none for no "
+        "limit.",
+        above=0,
     )
-    value_target: Literal["gae", "one-step"] = static("gae", "What the critic regresses on.")
+    value_target: Literal["gae", "one-step"] = static(
+        "gae", "The critic's target: the GAE return or the one-step return."
+    )
     standardize_targets: bool = static(
-        True, "The critic predicts returns standardised by their running statistics."
+        True, "Train the critic on returns that are standardised by their running statistics."
     )
     recompute_advantages: bool = static(
-        False, "In each minibatch, take the advantage as target minus current value."
+        False, "Recompute the advantage in each minibatch, as the target minus the current value."
     )
     critic: Literal["own", "central"] = static(
-        "own", "On a team, the critic sees what its agent does (IPPO), or everything (MAPPO)."
+        "own",
+        "In a team, whether the critic sees its own agent's observation (IPPO) or everything "
+        "(MAPPO).",
     )
     overlap: bool = static(
-        False, "Act one update behind, so that host environments can step during learning."
+        False,
+        "Act with the previous update's parameters, so that environments outside JAX can step "
+        "while the agent learns.",
     )
 
     def policy_loss(self, policy: Distribution, batch: Batch) -> Array:
-        """-mean(min(rho A, clip(rho) A)), where rho is the ratio of new to old probability.
+        """The clipped objective, -mean(min(rho A, clip(rho) A)).
 
-        An override returns a mean over `batch.valid`, or that and a dict of such means to log.
+        rho is the ratio of the new probability to the old one. An override must return a mean over
+        `batch.valid`. It may instead return a pair: that loss, and a dict of such means to log.
         """
         log_probs = policy.log_prob(batch.samples)
         return losses.ppo_clip_loss(
@@ -98,7 +120,7 @@ class PPO(ActorCritic):
         )
 
     def value_loss(self, values: Array, batch: Batch) -> Array:
-        """mean((V - y)^2). An override returns what one of `policy_loss` does."""
+        """The critic's loss, mean((V - y)^2). An override may add metrics, as in `policy_loss`."""
         return 2 * losses.value_loss(
             values, batch.targets, old_values=batch.values, clip=self.value_clip, mask=batch.valid
         )
@@ -119,7 +141,7 @@ class PPO(ActorCritic):
         excess = jnp.exp(log_ratio) - 1
         rows = jnp.stack([policy.entropy(), excess - log_ratio, jnp.abs(excess) > self.clip])
         entropy, approx_kl, clip_fraction = jax.vmap(masked_mean, (0, None))(rows, batch.valid)
-        bonus = self.entropy_weight_at(spec, 0.0) * entropy  # `learn` has annealed the weight
+        bonus = self.entropy_weight_at(spec, 0.0) * entropy  # `learn` has already annealed it
         return policy_loss + self.value_weight * value_loss - bonus, {
             "policy_loss": policy_loss,
             "value_loss": value_loss,
@@ -131,7 +153,11 @@ class PPO(ActorCritic):
         }
 
     def entropy_weight_at(self, spec: Spec, progress: ArrayLike) -> ArrayLike:
-        """On a grid, a policy with little entropy soon settles on one sequence of moves."""
+        """Returns the weight of the entropy bonus at this point of the run.
+
+        The default is higher on a small grid, where a policy with little entropy soon settles on
+        one sequence of moves.
+        """
         weight = self.entropy_weight
         if weight is None:
             is_game = is_small_grid(spec.obs) and isinstance(spec.action, Discrete)
@@ -141,7 +167,7 @@ class PPO(ActorCritic):
     def batch(
         self, state: AgentState, trajectory: Trajectory, axis_name: str | None
     ) -> tuple[Batch, RunningMoments]:
-        """The advantages and all else that stays fixed, by the weights before the update."""
+        """Computes the advantages and the rest of the `Batch`, with the pre-update parameters."""
         returns, valid, after = state.shared["returns"], trajectory.valid, trajectory.after
         _, policy, outputs = self.unroll(
             state.spec, state.shared["model"].params, trajectory.start_memory, trajectory.steps
@@ -226,7 +252,9 @@ class PPO(ActorCritic):
         check_minibatches(self, spec, devices, self.member_memory(spec))
         alone = self.num_envs * (spec.agents or 1) * self.rollout_length == self.minibatches
         if alone and self.recompute_advantages and self.standardize_advantages:
-            raise BadInput("A minibatch of one step has no standardised advantage. Use fewer.")
+            raise BadInput(
+                "A minibatch of one step has no standardised advantage. Use fewer minibatches."
+            )
 
     @property
     def acts_with_lag(self) -> bool:

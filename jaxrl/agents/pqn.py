@@ -30,7 +30,7 @@ from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
 
 
 class Batch(NamedTuple):
-    """[T, B] rows with memory; without, all rows on one axis."""
+    """The training data of one update: [T, B] for a recurrent network, and otherwise flattened."""
 
     obs: PyTree
     first: Array
@@ -41,7 +41,7 @@ class Batch(NamedTuple):
 
 
 class PQN(ScalingLearner):
-    """Q(lambda) on many environments, with LayerNorm in place of a replay and a target network."""
+    """Q(lambda) on many environments, with LayerNorm and no replay buffer or target network."""
 
     learning_rate: float = inherited(Learner, "learning_rate", 1e-3)
     num_envs: int = inherited(Learner, "num_envs", 32)
@@ -51,10 +51,17 @@ class PQN(ScalingLearner):
     optimizer: OptimizerName = inherited(Learner, "optimizer", "radam")
 
     gamma: float = inherited(ActorCritic, "gamma")
-    q_lambda: float = traced(0.9, "The trace decay; 0 gives one-step targets.", low=0, high=1)
-    exploration: float = traced(0.01, "The final chance of a random action.", low=0, high=1)
+    q_lambda: float = traced(
+        0.9, "The lambda of the Q(lambda) targets. 0 gives one-step targets.", low=0, high=1
+    )
+    exploration: float = traced(
+        0.01, "The final probability of a random action (epsilon).", low=0, high=1
+    )
     exploration_span: float = traced(
-        0.2, "The share of the run in which that chance falls from 1.", above=0, high=1
+        0.2,
+        "The fraction of the run over which epsilon falls from 1 to its final value.",
+        above=0,
+        high=1,
     )
     epochs: int = inherited(PPO, "epochs", 2)
     minibatches: int = inherited(PPO, "minibatches", 8)
@@ -95,13 +102,13 @@ class PQN(ScalingLearner):
     def unroll(
         self, spec: Spec, params: PyTree, memory: PyTree, obs: PyTree, first: Array
     ) -> tuple[PyTree, Array]:
-        """The memory after [T, ...] rows, and the values of all actions at each."""
+        """Returns the memory after [T, ...] time steps, and all Q-values at each time step."""
         obs = self.inputs(params, obs)
         memory, _, values = module_state.apply(self.network(spec), params, memory, obs, first)
         return memory, self.outputs(params, values.astype(jnp.float32))
 
     def noise(self, spec: Spec, key: Array) -> Array:
-        """A coin that decides whether to explore, and a random value for each action."""
+        """Draws one number that decides whether to explore, and a random score for each action."""
         assert isinstance(spec.action, spaces.Discrete)
         return jax.random.uniform(key, (1 + spec.action.n,))
 
@@ -162,11 +169,14 @@ class PQN(ScalingLearner):
         return state.replace(shared=shared), metrics | {"exploration": exploration}
 
     def targets(self, spec: Spec, params: PyTree, trajectory: Trajectory) -> Array:
-        """[T, B]: lambda-returns on the best allowed action's value, by the weights that acted."""
+        """Returns [T, B] lambda-returns that bootstrap from the best allowed action's Q-value.
+
+        `params` are the parameters that collected the rollout.
+        """
         steps, after = trajectory.steps, trajectory.after
         _, values = self.unroll(spec, params, trajectory.start_memory, steps.obs, steps.first)
         best = _allowed(values, steps).max(-1)[1:]
-        best = jnp.where(best == -jnp.inf, 0, best)  # a final row may allow nothing
+        best = jnp.where(best == -jnp.inf, 0, best)  # a final time step may allow no action
         return losses.lambda_returns(
             after.reward, best, after.terminated, after.last, gamma=self.gamma, lam=self.q_lambda
         )

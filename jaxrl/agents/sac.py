@@ -41,17 +41,17 @@ class Batch(NamedTuple):
     """The transitions of one gradient step."""
 
     obs: PyTree
-    action: Array  # flat, and from -1 to 1
+    action: Array  # flattened, and rescaled to [-1, 1]
     targets: Array
-    noise: Array  # for the actor's own sample
+    noise: Array  # for sampling the action in the actor's loss
     valid: Array
 
 
 class _OwnCritic(nn.Module):
-    """A user's module encodes the observation, and dense layers join the action to that."""
+    """A critic that encodes the observation with a custom module, and then adds the action."""
 
     encoder: nn.Module
-    dense_layers: Callable[[PyTree], nn.Module]  # given the spaces of their inputs
+    dense_layers: Callable[[PyTree], nn.Module]  # builds them from the spaces of their inputs
     precision: str
 
     @nn.compact
@@ -62,7 +62,7 @@ class _OwnCritic(nn.Module):
 
 
 class SAC(ScalingLearner):
-    """Soft actor-critic: twin critics, a learned temperature and a replay on the device."""
+    """Soft actor-critic: twin critics, a learned temperature and an on-device replay buffer."""
 
     learning_rate: float = inherited(Learner, "learning_rate", 1e-3)
     num_envs: int = inherited(Learner, "num_envs", 4)
@@ -72,25 +72,45 @@ class SAC(ScalingLearner):
 
     gamma: float = inherited(ActorCritic, "gamma", 0.99)
     gradient_steps: int | None = static(
-        None, "Optimiser steps in an update; none is one for each environment step.", low=1
+        None,
+        "The number of optimiser steps in each update. With none, there is one for each "
+        "environment step.",
+        low=1,
     )
-    batch_size: int = static(256, "Transitions in each of those steps.", low=1)
-    replay_size: int = static(1_000_000, "Steps kept, over all environments.", low=2, below=2**31)
+    batch_size: int = static(
+        256, "The number of transitions sampled for each optimiser step.", low=1
+    )
+    replay_size: int = static(
+        1_000_000,
+        "The capacity of the replay buffer, in steps over all environments.",
+        low=2,
+        below=2**31,
+    )
     random_steps: int = static(
-        1000, "Steps of random actions before learning starts.", low=0, below=2**31
+        1000, "The number of steps with random actions before learning starts.", low=0, below=2**31
     )
-    target_rate: float = traced(0.005, "How far the target critics follow a step.", above=0, high=1)
-    initial_temperature: float = traced(0.01, "The entropy's weight at the start.", above=0)
-    target_entropy: float = traced(-1.0, "The entropy aimed at, for each action dimension.")
+    target_rate: float = traced(
+        0.005,
+        "The Polyak coefficient (tau): how far the target critics move towards the critics at "
+        "each step.",
+        above=0,
+        high=1,
+    )
+    initial_temperature: float = traced(
+        0.01, "The initial temperature, which is the weight of the entropy.", above=0
+    )
+    target_entropy: float = traced(-1.0, "The target entropy for each action dimension.")
 
     torso: TorsoKind = inherited(ActorCritic, "torso")
     hidden_sizes: tuple[int, ...] = inherited(ActorCritic, "hidden_sizes", (128, 128))
     privileged: tuple[str, ...] = inherited(ActorCritic, "privileged")
     module: Any = inherited(ActorCritic, "module")
     critic_module: Any = inherited(ActorCritic, "critic_module")
-    layer_norm: bool = static(True, "Normalise each hidden layer of the actor and the critics.")
-    critics: int = static(2, "How many critics there are.", low=1, high=20)
-    n_step: int = static(3, "The rewards in a target, before it bootstraps.", low=1, high=100)
+    layer_norm: bool = static(
+        True, "Apply LayerNorm to each hidden layer of the actor and the critics."
+    )
+    critics: int = static(2, "The number of critics.", low=1, high=20)
+    n_step: int = static(3, "The number of rewards in the critics' n-step target.", low=1, high=100)
 
     @property
     def needs_raw_rows(self) -> bool:
@@ -109,13 +129,13 @@ class SAC(ScalingLearner):
         return Replay.create(spec, self.num_envs, self.replay_size // self.num_envs)
 
     def actor(self, spec: Spec) -> nn.Module:
-        """Maps the observation, less its privileged entries, to a squashed Gaussian."""
+        """Builds the actor, which maps the non-privileged observation to a squashed Gaussian."""
         seen = without(spec.obs, privileged_entries(self, spec))
         torso = self._torso(seen) if self.module is None else as_torso(seen, self.module)
         return nn.Sequential([torso, PolicyHead(spec.action, "state", True, self.precision)])
 
     def critic(self, spec: Spec) -> nn.Module:
-        """Maps the pair (observation, flat action from -1 to 1) to one value for each row."""
+        """Builds a critic, which maps (observation, flat action in [-1, 1]) to a Q-value."""
         module = self.module if self.critic_module is None else self.critic_module
         if module is not None:
             return _OwnCritic(as_torso(spec.obs, module), self._torso, self.precision)
@@ -135,7 +155,7 @@ class SAC(ScalingLearner):
         return module_state.apply(self.actor(spec), params["actor"], seen)
 
     def q_values(self, spec: Spec, params: PyTree, obs: PyTree, action: Array) -> list[Array]:
-        """Each critic's, of flat actions from -1 to 1."""
+        """Returns each critic's Q-values for flat actions in [-1, 1]."""
         critic, inputs = self.critic(spec), (self.inputs(params, obs), action)
         values = [module_state.apply(critic, params[name], inputs) for name in self.critic_names]
         return [self.outputs(params, x.reshape(action.shape[:-1])) for x in values]
@@ -157,7 +177,7 @@ class SAC(ScalingLearner):
         return AgentState(spec, shared, self.empty_replay(spec))
 
     def noise(self, spec: Spec, key: Array) -> tuple[Array, Array]:
-        """The policy's, and a random action."""
+        """Draws the policy's noise, and a random action for the steps before learning starts."""
         keys = jax.random.split(key)
         return policy_noise(spec.action, keys[0]), spaces.sample(spec.action, keys[1])
 
@@ -173,7 +193,7 @@ class SAC(ScalingLearner):
     def policy_and_value(
         self, state: AgentState, memory: PyTree, timestep: TimeStep
     ) -> tuple[Gaussian, Array]:
-        """The value is the lowest of the critics' for the greedy action."""
+        """Returns the policy, and the lowest of the critics' Q-values for the greedy action."""
         spec, params = state.spec, state.shared["model"].params
         policy = self.policy(spec, params, timestep.obs)
         values = self.q_values(spec, params, timestep.obs, jnp.tanh(policy.mode()))
@@ -226,12 +246,12 @@ class SAC(ScalingLearner):
         key: Array,
         axis_name: str | None,
     ) -> Batch:
-        """Equally many transitions from each environment, with the critics' targets."""
+        """Samples equally many transitions from each environment, and computes their targets."""
         keys, count = jax.random.split(key), self.batch_size // self.num_envs
         window = self.scaled(replay.transitions(keys[0], count, axis_name, self.n_step))
         rows = window.before.obs, window.action, window.valid
         obs, action, valid = jax.tree.map(lambda x: x[0], rows)
-        after = jax.tree.map(lambda x: x[-1], window.steps)  # a shorter window repeats its end
+        after = jax.tree.map(lambda x: x[-1], window.steps)  # a shorter sequence repeats its end
         discounts = self.gamma ** jnp.arange(self.n_step)[:, None]
         shape = count, 2, *_flat(spec.action).shape
         noise = per_env_draws(jax.random.normal, keys[1], len(replay.head), shape, axis_name)
@@ -249,7 +269,10 @@ class SAC(ScalingLearner):
         return Batch(obs, _centred(spec.action, action), targets, noise, valid)
 
     def loss(self, spec: Spec, params: PyTree, batch: Batch) -> tuple[Array, Metrics]:
-        """The sum of the critics', the actor's and the temperature's, which share no weight."""
+        """Sums the losses of the critics, the actor and the temperature.
+
+        Each of the three trains separate parameters.
+        """
         mask, temperature = batch.valid, jnp.exp(params["log_temperature"])
         values = self.q_values(spec, params, batch.obs, batch.action)
         policy = self.policy(spec, params, batch.obs)
@@ -275,7 +298,7 @@ class SAC(ScalingLearner):
 
 
 def _pessimistic(values: list[Array]) -> Array:
-    """The lesser of two critics, averaged over all pairs, so that more of them add no bias."""
+    """Averages the minimum of two critics over all pairs, so that more critics add no bias."""
     pairs = [jnp.minimum(*pair) for pair in itertools.combinations(values, 2)] or values
     return functools.reduce(jnp.add, pairs) / len(pairs)
 
@@ -285,6 +308,6 @@ def _flat(action: spaces.Space) -> spaces.Box:
 
 
 def _centred(space: Any, action: Array) -> Array:
-    """[N, *shape] within the bounds -> [N, size] from -1 to 1."""
+    """Maps [N, *shape] actions within the bounds to [N, size] actions in [-1, 1]."""
     half = np.where(space.high > space.low, (space.high - space.low) / 2, 1)
     return ((action - space.low) / half - 1).reshape(len(action), -1)

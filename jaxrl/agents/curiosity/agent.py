@@ -25,12 +25,13 @@ from jaxrl.networks.layers import Activation
 from jaxrl.settings import static, traced
 from jaxrl.types import AgentState, Metrics, PyTree, Spec, Trajectory
 
-# The wrapped agent gets each key as it came, so that it runs as it would alone.
+# The module derives its own random stream, so the wrapped agent gets the same keys as it would
+# without the wrapper.
 _OWN_STREAM = 1705_05363
 
 
 class Transitions(NamedTuple):
-    """(o, a, o'), on any leading axes."""
+    """Transitions (observation, action, next observation), with any leading axes."""
 
     obs: PyTree
     action: Array
@@ -41,39 +42,60 @@ class Transitions(NamedTuple):
 class Curious(AgentWrapper):
     """Add a bonus for transitions that the Intrinsic Curiosity Module fails to predict.
 
-    The module shares neither weights nor optimiser with the agent, and takes no part in acting.
-    It scales observations and rewards if the agent does, so the bonus has no unit either.
-    Its weights are `state.shared["own"]["model"].params`.
+    The module has its own parameters and optimiser, and takes no part in acting. If the agent
+    scales observations and rewards, the module does too, so the bonus does not depend on their
+    units. The module's parameters are in `state.shared["own"]["model"].params`.
     """
 
     switch = "curiosity"
-    bonus_weight: float = traced(0.01, "Eta, the weight of the prediction error.", low=0)
+    bonus_weight: float = traced(
+        0.01, "The weight of the prediction error in the reward (eta in the paper).", low=0
+    )
     reward_weight: float = traced(
         1.0, "The weight of the environment's reward; 0 is pure curiosity.", low=0
     )
-    normalize_bonus: bool = static(False, "Divide the prediction error by its running deviation.")
-    clip: float | None = traced(None, "Limit on the sum of reward and bonus, or none.", above=0)
-    forward_weight: float = traced(
-        0.2, "Beta, the forward model's share of the module's loss.", low=0, high=1
+    normalize_bonus: bool = static(
+        False, "Divide the prediction error by its running standard deviation."
     )
-    detach_features: bool = static(False, "Train the encoder by the inverse model alone.")
+    clip: float | None = traced(
+        None,
+        "Clip the sum of reward and bonus to this absolute value, or none for no clipping.",
+        above=0,
+    )
+    forward_weight: float = traced(
+        0.2,
+        "The forward model's share of the curiosity module's loss (beta in the paper).",
+        low=0,
+        high=1,
+    )
+    detach_features: bool = static(False, "Train the encoder with the inverse model's loss only.")
     encoder: EncoderKind = static(
-        "auto", "The features: auto convolves large images; identity is the observation."
+        "auto",
+        "The feature encoder. auto uses convolutions for large images, and identity uses the "
+        "observation itself.",
     )
     encoder_sizes: tuple[int, ...] = static(
         (64, 32), "The widths of the encoder's dense layers.", low=1
     )
-    hidden_size: int = static(256, "The width of the inverse and the forward model.", low=1)
-    activation: Activation = static("relu", "The nonlinearity of those two models.")
+    hidden_size: int = static(
+        256, "The width of the hidden layer in the inverse and forward models.", low=1
+    )
+    activation: Activation = static(
+        "relu", "The activation function of the inverse and forward models."
+    )
     module_learning_rate: float | None = traced(
-        None, "The module's step size; none uses learning_rate.", low=0
+        None, "The curiosity module's learning rate. With none, it uses learning_rate.", low=0
     )
-    optimizer: OptimizerName = static("adam", "The module's optimiser.")
+    optimizer: OptimizerName = static("adam", "The curiosity module's optimiser.")
     max_grad_norm: float | None = traced(
-        40.0, "Limit on the norm of the module's gradient, or none.", above=0
+        40.0, "Clip the curiosity module's gradient to this norm, or none for no clipping.", above=0
     )
-    epochs: int = static(4, "The module's passes over each batch.", low=1)
-    minibatches: int = static(4, "The module's optimiser steps in each pass.", low=1)
+    epochs: int = static(
+        4, "The number of passes that the curiosity module makes over each rollout.", low=1
+    )
+    minibatches: int = static(
+        4, "The number of minibatches in each of the curiosity module's epochs.", low=1
+    )
 
     def check(self, spec: Spec, devices: int = 1) -> None:
         if spec.agents is not None:
@@ -132,7 +154,8 @@ class Curious(AgentWrapper):
         batch = Transitions(acted_on(obs), trajectory.action, next_obs, valid)
         bonus, errors = self.bonus(state, batch, axis_name)
 
-        # The first row is the previous window's last, and an agent with a replay may keep either.
+        # The first time step is the previous rollout's last. It gets the same bonus again, because
+        # an agent with a replay buffer may store either copy.
         paid = jnp.concatenate([state.per_env["own"][None], bonus])
         earned = self.reward_weight * earned
         if EARNED in self.inner_spec(state.spec).constants:
@@ -168,7 +191,7 @@ class Curious(AgentWrapper):
     def bonus(
         self, state: AgentState, batch: Transitions, axis_name: str | None
     ) -> tuple[Array, RunningMoments]:
-        """r_i = eta * L_F for each transition, before the module has learned from it."""
+        """Returns each transition's bonus, eta * L_F, before the module has learned from it."""
         own = state.shared["own"]
         _, predicted, next_features = self.predict(state.spec, own["model"].params, batch)
         errors = losses.curiosity_bonus(predicted, next_features, eta=1.0, mask=batch.valid)

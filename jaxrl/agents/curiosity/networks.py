@@ -17,7 +17,7 @@ EncoderKind = Literal["auto", "mlp", "identity"]
 
 
 class Encoder(nn.Module):
-    """phi: the paper's four convolutions for each image, and dense layers for all the rest."""
+    """The encoder phi: the paper's four convolutions for images, and dense layers otherwise."""
 
     spaces: Any
     kind: EncoderKind
@@ -42,7 +42,7 @@ class Encoder(nn.Module):
 
 
 class Predictions(NamedTuple):
-    """What the module makes of [...] transitions."""
+    """The curiosity module's outputs for [...] transitions."""
 
     log_probs: Array  # [...]; of the action taken, by the inverse model
     predicted: Array  # [..., features]; by the forward model
@@ -50,7 +50,10 @@ class Predictions(NamedTuple):
 
 
 class CuriosityNetwork(nn.Module):
-    """With `detach`, the forward model's error does not reach the encoder."""
+    """The encoder, the inverse model and the forward model.
+
+    With `detach`, the gradient of the forward model's error does not reach the encoder.
+    """
 
     encoder: Encoder
     action_space: Space
@@ -87,7 +90,7 @@ class CuriosityNetwork(nn.Module):
 
 
 def _unit_scaled(space: Box, action: Array) -> Array:
-    """[..., entries], with the bounded ones mapped to [-1, 1]."""
+    """Flattens actions to [..., entries], and maps the bounded entries to [-1, 1]."""
     bounded = np.isfinite(space.low) & np.isfinite(space.high) & (space.low < space.high)
     low, high = np.where(bounded, space.low, -1), np.where(bounded, space.high, 1)
     scaled = (2 * action - (low + high)) / (high - low)

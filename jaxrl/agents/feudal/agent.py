@@ -29,32 +29,35 @@ from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
 
 
 class Decision(NamedTuple):
-    """What `act` records of one row."""
+    """What `act` records at one time step."""
 
     pairs: Pairs
-    goal: Array  # [d]; the one that the worker was given
-    explored: Array  # it was a random draw
+    goal: Array  # [d]; the goal that the worker was given
+    explored: Array  # whether the goal was drawn at random
 
 
 class Memory(NamedTuple):
-    """The rows of earlier episodes stay in `past`, but `Pairs.seen` hides them."""
+    """The recurrent state of the manager and the worker.
+
+    Time steps of earlier episodes stay in `past`, but `Pairs.seen` masks them out.
+    """
 
     past: Decision  # [max(c, r)], oldest first
     worker: PyTree
 
 
 class Rows(NamedTuple):
-    """Consecutive rows, as the manager learns from them."""
+    """Consecutive time steps, in the form that the manager learns from."""
 
     obs: PyTree
     first: Array
     last: Array
-    reward: Array  # for the action taken on each row
-    terminated: Array  # by that action
+    reward: Array  # for the action taken at each time step
+    terminated: Array  # whether that action terminated the episode
 
 
 class Kept(NamedTuple):
-    """A window's last c rows, whose goals cannot be judged until the next window is played."""
+    """A rollout's last c time steps, whose goals can be evaluated only after the next rollout."""
 
     rows: Rows
     past: Pairs  # the manager's memory before them
@@ -65,39 +68,70 @@ class Feudal(ScalingLearner):
 
     learning_rate: float = inherited(Learner, "learning_rate", 1e-3)
     rollout_length: int = inherited(Learner, "rollout_length", 40)
-    anneal_learning_rate: bool = static(True, "Lower the rate linearly over the run.")
+    anneal_learning_rate: bool = static(
+        True,
+        "Lower the learning rate linearly over the run, down to final_rate_share of its initial "
+        "value.",
+    )
     final_rate_share: float = traced(
         0.2,
-        "With annealing, the share of the learning rate that is left at the end.",
+        "With annealing, the fraction of the learning rate that is left at the end.",
         low=0,
         high=1,
     )
-    horizon: int = static(10, "c: the steps for which a goal holds.", low=1, high=100)
-    dilation: int = static(10, "r: the manager's LSTM states, which take turns.", low=1, high=1000)
-    gamma: float = traced(0.95, "The worker's discount.", low=0, high=1)
-    manager_gamma: float = traced(0.99, "The manager's discount.", low=0, high=1)
-    gae_lambda: float = traced(
-        0.8, "The worker's trace decay; 1 gives n-step returns.", low=0, high=1
+    horizon: int = static(
+        10, "The number of steps for which a goal holds (c in the paper).", low=1, high=100
     )
-    intrinsic_weight: float = traced(0.05, "Alpha: the worker's pay for following goals.", low=0)
-    extrinsic_weight: float = traced(1.0, "The worker's share in the environment's reward.", low=0)
+    dilation: int = static(
+        10,
+        "The number of states that the manager's dilated LSTM cycles through (r in the paper).",
+        low=1,
+        high=1000,
+    )
+    gamma: float = traced(0.95, "The worker's discount factor.", low=0, high=1)
+    manager_gamma: float = traced(0.99, "The manager's discount factor.", low=0, high=1)
+    gae_lambda: float = traced(
+        0.8, "The worker's GAE lambda. 1 gives n-step returns.", low=0, high=1
+    )
+    intrinsic_weight: float = traced(
+        0.05,
+        "The weight of the worker's intrinsic reward for following goals (alpha in the paper).",
+        low=0,
+    )
+    extrinsic_weight: float = traced(
+        1.0, "The weight of the environment's reward in the worker's reward.", low=0
+    )
     entropy_weight: float = traced(0.02, "The weight of the entropy bonus.", low=0)
     anneal_entropy: bool = static(True, "Lower the entropy bonus linearly to 0 over the run.")
     worker_value_weight: float = traced(0.5, "The weight of the worker's value loss.", low=0)
     manager_value_weight: float = traced(0.01, "The weight of the manager's value loss.", low=0)
-    goal_exploration: float = traced(1e-3, "The chance of a random goal on a step.", low=0, high=1)
-    goal_gradient: Literal["transition", "worker"] = static(
-        "transition", "What trains goals: the transition policy gradient, or the worker's loss."
+    goal_exploration: float = traced(
+        1e-3, "The probability of a random goal at each step.", low=0, high=1
     )
-    absolute_goals: bool = static(False, "Goals point at a state, not along a change of state.")
-    torso: TorsoKind = static("auto", "What encodes images; auto goes by their size.")
-    hidden_sizes: tuple[int, ...] = static((64, 64), "The percept's dense layers.", low=1)
-    normalize_percept: bool = static(True, "Give each percept mean 0 and variance 1.")
-    goal_size: int = static(32, "d: the width of the manager's states, LSTM and goals.", low=1)
+    goal_gradient: Literal["transition", "worker"] = static(
+        "transition", "What trains the goals: the transition policy gradient, or the worker's loss."
+    )
+    absolute_goals: bool = static(
+        False, "Make each goal point at a state instead of along a change of state."
+    )
+    torso: TorsoKind = static(
+        "auto", "The encoder for image observations. With auto, it is chosen by the image size."
+    )
+    hidden_sizes: tuple[int, ...] = static(
+        (64, 64),
+        "The widths of the dense layers in the encoder that manager and worker share.",
+        low=1,
+    )
+    normalize_percept: bool = static(
+        True, "Standardise each output vector of the shared encoder to mean 0 and variance 1."
+    )
+    goal_size: int = static(
+        32, "The width of the manager's states, LSTM and goals (d in the paper).", low=1
+    )
     memory_size: int = static(32, "The width of the worker's LSTM.", low=1)
-    embedding_size: int = static(16, "k: the width of the goal embedding.", low=1)
+    embedding_size: int = static(16, "The width of the goal embedding (k in the paper).", low=1)
     worker_target: Literal["gae", "n-step"] = static(
-        "gae", "What the worker's critic regresses on; n-step leaves GAE to the policy."
+        "gae", "The target of the worker's critic. With n-step, only the policy uses GAE."
     )
 
     def check(self, spec: Spec, devices: int = 1) -> None:
@@ -159,7 +193,7 @@ class Feudal(ScalingLearner):
     def decide(
         self, network: FeudalNetwork, memory: Memory, row: TimeStep, noise: PyTree, greedy: bool
     ) -> tuple[Array, Memory, Decision]:
-        """The manager sets a goal, and the worker acts on the mean of the last c."""
+        """The manager sets a goal, and the worker acts on the mean of the last c goals."""
         gumbel, explores, random_goal = noise
         row, explored = jax.tree.map(lambda x: x[None], (row, explores & (not greedy)))
         percept = network.percept(row.obs)
@@ -206,8 +240,9 @@ class Feudal(ScalingLearner):
     ) -> tuple[Array, Metrics]:
         """L = L_M + L_W + v_M L_VM + v_W L_VW - entropy_weight * H.
 
-        The manager is unrolled over the c kept rows and the window's T + 1. It learns from the
-        first T of these, and the worker from the window's own.
+        The manager is unrolled over the c time steps kept from the previous rollout, followed by
+        this rollout's T + 1. It learns from the first T of these. The worker learns from this
+        rollout's own time steps.
         """
         network = self.network(state.spec).bind({"params": params})
         kept, c = _swapped(state.per_env), self.horizon
@@ -215,7 +250,7 @@ class Feudal(ScalingLearner):
         rows = _joined(
             kept.rows, Rows(steps.obs, steps.first, steps.last, after.reward, after.terminated)
         )
-        # A host environment that is resumed starts anew, with no last row before its first.
+        # A resumed host environment starts a new episode without a `last` time step before it.
         rows = rows._replace(last=rows.last.at[c - 1].max(steps.first[0]))
         past = _rows(_swapped(trajectory.start_memory.past), slice(-c, None))
         decisions = _joined(past, trajectory.extras)
@@ -236,7 +271,10 @@ class Feudal(ScalingLearner):
     def manager_terms(
         self, rows: Rows, plan: Plan, explored: Array, axis_name: str | None
     ) -> Metrics:
-        """Goals turn towards the changes of state that were followed by a good return."""
+        """Computes the manager's losses and metrics.
+
+        They turn the goals towards the changes of state that were followed by a high return.
+        """
         origins, next_states, done = self.transitions(rows, plan)
         changes = losses.state_changes(origins, next_states, done, horizon=self.horizon)
         returns = losses.n_step_returns(
@@ -268,9 +306,9 @@ class Feudal(ScalingLearner):
         decisions: Decision,
         axis_name: str | None,
     ) -> Metrics:
-        """An advantage actor-critic on the environment's reward plus the intrinsic one."""
+        """Computes the worker's actor-critic losses, on extrinsic plus intrinsic reward."""
         c, steps, after, mask = self.horizon, trajectory.steps, trajectory.after, trajectory.valid
-        # Rows that are only bootstrapped from get the manager's own goal.
+        # Time steps that are used only for bootstrapping get the manager's own goal.
         acted = jnp.where(rows.last[:-1, :, None], plan.goal[:-1], decisions.goal)
         goals = stop_gradient(_joined(acted, plan.goal[-1:]))
         if self.goal_gradient == "worker":
@@ -300,9 +338,9 @@ class Feudal(ScalingLearner):
         return device_shares(means, trajectory, axis_name)
 
     def transitions(self, rows: Rows, plan: Plan) -> tuple[Array, Array, Array]:
-        """Where each step is measured from and where it leads, and whether an episode ends there.
+        """Returns each step's origin and next latent state, and whether an episode ends there.
 
-        The idle step from one episode to the next counts as an episode of its own.
+        The reset step from one episode to the next counts as an episode of its own.
         """
         origins = jnp.zeros_like(plan.state) if self.absolute_goals else plan.state
         return origins[:-1], plan.state[1:], rows.last[:-1] | rows.last[1:]
@@ -317,5 +355,5 @@ def _joined(earlier: PyTree, later: PyTree) -> Any:
 
 
 def _swapped(tree: PyTree) -> Any:
-    """Between [B, rows], as the loop stores things, and [rows, B]."""
+    """Converts between [B, time], as the training loop stores data, and [time, B]."""
     return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)

@@ -1,4 +1,4 @@
-"""The manager and the worker of FeUdal Networks. Time comes first, in the past rows too."""
+"""The manager and the worker of FeUdal Networks. Time is the first axis, in their memory too."""
 
 import functools
 from collections.abc import Callable
@@ -20,22 +20,25 @@ from jaxrl.spaces import Discrete, MultiDiscrete
 # The LSTMs start by forgetting little, so that a cue outlasts the horizon, and by writing little,
 # so that their cells do not saturate meanwhile.
 _FORGET_BIAS, _WRITE_BIAS = 3.0, -2.0
-# Factors on LeCun's deviation, by layer.
+# The gains that multiply the standard deviation of LeCun initialisation, by layer.
 _GAINS = {"percept": 2.0, "state": 2.0}
 
 
 class Pairs(NamedTuple):
-    """What a dilated LSTM wrote at each row. Its latest rows are its memory."""
+    """The (hidden, cell) pair that a dilated LSTM wrote at each time step.
 
-    hidden: Array  # [rows, ..., size]
-    cell: Array  # [rows, ..., size]
-    seen: Array  # [rows, ...]; the episode's rows so far, counted only as far as memory reaches
+    The latest pairs are the LSTM's memory.
+    """
+
+    hidden: Array  # [time, ..., size]
+    cell: Array  # [time, ..., size]
+    seen: Array  # [time, ...]; the episode's time steps so far, capped at the memory's reach
 
 
 def pool(x: Array, seen: Array, count: int) -> Array:
-    """For each of the last len(seen) rows of x, the mean of the latest `count` rows.
+    """Averages the latest `count` entries of x at each of its last len(seen) time steps.
 
-    Those from before its episode count as zero.
+    Entries from before the start of the episode count as zero.
     """
     start = len(x) - len(seen)
     terms = [clear(x[start - lag : len(x) - lag], seen <= lag) for lag in range(count)]
@@ -43,7 +46,7 @@ def pool(x: Array, seen: Array, count: int) -> Array:
 
 
 class Percept(nn.Module):
-    """z, which the manager and the worker share."""
+    """Computes z, the encoding of the observation that the manager and the worker share."""
 
     torso: nn.Module
     normalize: bool
@@ -55,10 +58,10 @@ class Percept(nn.Module):
 
 
 class DilatedLSTM(nn.Module):
-    """r (hidden, cell) pairs that take turns with one set of weights.
+    """An LSTM that cycles through r (hidden, cell) pairs, with one set of parameters.
 
-    Row t continues from the pair that row t - r wrote. So r rows in a row are independent, and
-    T rows take T / r steps of the scan.
+    Time step t continues from the pair written at t - r. Any r consecutive time steps are therefore
+    independent, and T time steps take T / r iterations of the scan.
     """
 
     size: int
@@ -91,7 +94,7 @@ class DilatedLSTM(nn.Module):
 
 
 class Plan(NamedTuple):
-    """The manager's outputs at each row."""
+    """The manager's outputs at each time step."""
 
     pairs: Pairs
     state: Array  # s, [T, ..., d]
@@ -100,7 +103,7 @@ class Plan(NamedTuple):
 
 
 class Manager(nn.Module):
-    """Sets goals, which are directions in a state space of its own."""
+    """The manager, which sets goals as directions in its own latent state space."""
 
     size: int
     horizon: int
@@ -109,7 +112,7 @@ class Manager(nn.Module):
 
     @nn.compact
     def __call__(self, past: Pairs, percept: Array, first: Array) -> Plan:
-        """`past` holds at least `horizon` and `dilation` rows."""
+        """`past` must hold at least max(`horizon`, `dilation`) time steps."""
         state = nn.relu(Dense(self.size, dtype=self.dtype, name="state")(percept))
         pairs = DilatedLSTM(self.size, self.dilation, self.dtype, name="core")(past, state, first)
         outputs = jnp.concatenate([past.hidden, pairs.hidden])
@@ -119,7 +122,7 @@ class Manager(nn.Module):
 
 
 class Worker(nn.Module):
-    """Acts by softmax(U w), where U comes from its LSTM and w embeds the recent goals."""
+    """The worker, whose policy is softmax(U w). Its LSTM gives U, and w embeds the recent goals."""
 
     space: Discrete | MultiDiscrete
     size: int
@@ -135,7 +138,7 @@ class Worker(nn.Module):
         first: Array,
         action_mask: Array | None,
     ) -> tuple[Any, Perturbable, Array]:
-        """The memory after [T, ...] rows, and the policy and value at each."""
+        """Returns the memory after [T, ...] time steps, and the policy and value at each."""
         core = Core("lstm", self.size, self.dtype, _FORGET_BIAS, name="core")
         memory, output = core(memory, percept, first)
         # With a bias the worker could ignore the manager.
@@ -149,7 +152,7 @@ class Worker(nn.Module):
 
 
 class FeudalNetwork(nn.Module):
-    """Its weights fall into "percept", "manager" and "worker"."""
+    """The whole network, with parameters under "percept", "manager" and "worker"."""
 
     percept: Percept
     manager: Manager
@@ -157,7 +160,7 @@ class FeudalNetwork(nn.Module):
 
     @nn.nowrap
     def initial_params(self, key: Array, use: Callable[["FeudalNetwork"], Any]) -> Any:
-        """LeCun-normal weights, and biases, for all the layers that `use` calls."""
+        """Initialises all the layers that `use` calls, with LeCun-normal kernels."""
         shapes = jax.eval_shape(lambda: self.init(key, method=use))["params"]
         leaves, structure = jax.tree.flatten_with_path(shapes)
 

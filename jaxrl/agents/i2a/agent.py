@@ -46,11 +46,11 @@ class Noise(NamedTuple):
 
 
 class Record(NamedTuple):
-    """What acting leaves for learning, which so scores the very policy that acted."""
+    """What `act` records, so that `learn` evaluates exactly the policy that acted."""
 
     outlook: Outlook
     logits: Array
-    noise: Array  # of the rollouts
+    noise: Array  # of the imagined rollouts
 
 
 class I2A(Learner):
@@ -67,23 +67,41 @@ class I2A(Learner):
     value_weight: float = inherited(A2C, "value_weight", 0.5)
     standardize_advantages: bool = inherited(A2C, "standardize_advantages", False)
     hidden_sizes: tuple[int, ...] = inherited(A2C, "hidden_sizes", (256,))
-    trunk_channels: int = static(16, "The width of the convolutions that read a frame.", low=1)
-
-    depth: int = static(3, "Imagined steps in each rollout.", low=1, high=1000)
-    full_rollout: bool = static(True, "Imagine one rollout for each action, not just one.")
-    copy_model: bool = static(False, "The control: imagine that nothing ever changes.")
-    encoder: EncoderCell = static("lstm", "The rollout encoder's recurrent cell.")
-    encoder_size: int = static(256, "The width of a rollout's code.", low=1)
-    encode_backward: bool = static(True, "Read each rollout from its last step to its first.")
-    distillation_learning_rate: float | None = traced(
-        None, "The rollout policy's step size; none uses learning_rate.", low=0
+    trunk_channels: int = static(
+        16, "The number of channels in the convolutions that encode a frame.", low=1
     )
 
-    baseline_steps: int = static(1_000_000, "Steps of the first stage: the baseline.", low=1)
-    model_steps: int = static(1_000_000, "Steps of the second stage: the model.", low=1)
-    model_rollout_length: int = static(2, "Steps in each environment per model update.", low=1)
+    depth: int = static(3, "The number of steps in each imagined rollout.", low=1, high=1000)
+    full_rollout: bool = static(
+        True, "Imagine one rollout for each action, instead of a single rollout."
+    )
+    copy_model: bool = static(
+        False, "Run the control experiment, whose model predicts that nothing ever changes."
+    )
+    encoder: EncoderCell = static("lstm", "The rollout encoder's recurrent cell.")
+    encoder_size: int = static(256, "The width of an imagined rollout's encoding.", low=1)
+    encode_backward: bool = static(
+        True, "Encode each imagined rollout from its last step to its first."
+    )
+    distillation_learning_rate: float | None = traced(
+        None, "The rollout policy's learning rate. With none, it uses learning_rate.", low=0
+    )
+
+    baseline_steps: int = static(
+        1_000_000, "The number of steps in the first stage, which trains the baseline agent.", low=1
+    )
+    model_steps: int = static(
+        1_000_000,
+        "The number of steps in the second stage, which trains the environment model.",
+        low=1,
+    )
+    model_rollout_length: int = static(
+        2,
+        "The number of steps in each environment between updates of the environment model.",
+        low=1,
+    )
     model_learning_rate: float | None = traced(
-        None, "The environment model's step size; none uses learning_rate.", low=0
+        None, "The environment model's learning rate. With none, it uses learning_rate.", low=0
     )
     model_channels: int = inherited(ModelFitting, "channels", 64)
     model_blocks: int = inherited(ModelFitting, "blocks", 2)
@@ -97,13 +115,20 @@ class I2A(Learner):
     model_pools_events: bool = inherited(ModelFitting, "pools_events")
     model_counts_sprites: bool = inherited(ModelFitting, "counts_sprites")
     late_model_learning_rate: float | None = traced(
-        None, "The model's step size in the last stage; none keeps it frozen.", low=0
+        None,
+        "The environment model's learning rate in the last stage. With none, the model stays "
+        "frozen.",
+        low=0,
     )
     event_scale: float | None = traced(
-        None, "The encoder also reads each event's probability, times this.", above=0
+        None,
+        "If set, the rollout encoder also reads each event's probability, multiplied by this.",
+        above=0,
     )
     from_baseline: bool = static(
-        False, "Give the model-free path the baseline's widths and, if that stage ran, its weights."
+        False,
+        "Give the model-free path the baseline's layer widths and, if that stage ran, its "
+        "parameters.",
     )
 
     def check(self, spec: Spec, devices: int = 1) -> None:
@@ -135,7 +160,7 @@ class I2A(Learner):
         ]
 
     def init(self, spec: Spec, key: Array) -> AgentState:
-        """The model is random until `stages` hands a fitted one over."""
+        """Initialises the agent. The environment model is random until a stage supplies one."""
         agent_key, policy_key, model_key = jax.random.split(key, 3)
         params = self.rollout_policy(spec).init(policy_key, spaces.zeros(spec.obs))["params"]
         shared = {
@@ -157,8 +182,11 @@ class I2A(Learner):
         return Noise(gumbel[0], gumbel[1:].reshape(*steps, actions))
 
     def imagine(self, state: AgentState, frame: Array, noise: Array, *past: Array) -> Outlook:
-        """Rolls the model out from one frame. Rollout a starts with action a; later actions are
-        the rollout policy's."""
+        """Imagines rollouts from one frame with the environment model.
+
+        With `full_rollout`, rollout a starts with action a. The rollout policy chooses all other
+        actions.
+        """
         spec, rollouts, fitting = state.spec, noise.shape[1], self.fitting()
         if self.copy_model:
             frames = jnp.broadcast_to(frame, (self.depth, rollouts, *frame.shape))
@@ -182,7 +210,7 @@ class I2A(Learner):
         return Outlook(frame, *jax.lax.scan(step, starts, (forced, noise))[1])
 
     def _rewards(self, spec: Spec, events: Array) -> Array:
-        """[..., events] probabilities -> what an `Outlook` holds as rewards."""
+        """Converts [..., events] probabilities to the rewards that an `Outlook` holds."""
         worth = jnp.array(spec.constants["event_rewards"], jnp.float32)
         rewards = spec.constants["step_reward"] + events @ worth
         if self.event_scale is None:
@@ -214,10 +242,10 @@ class I2A(Learner):
         progress: ArrayLike,
         axis_name: str | None,
     ) -> tuple[AgentState, Metrics]:
-        """A2C on the recorded outlooks, which are data: no gradient enters the imagination."""
+        """Runs A2C on the recorded outlooks. No gradient flows into the imagined rollouts."""
         steps, record = trajectory.steps, trajectory.extras
         agent, spec = self.actor_critic(state.spec), self.outlook_spec(state.spec)
-        # The bootstrap row has not been acted on, so it borrows the noise of the row before.
+        # The final time step has not been acted on, so it reuses the noise of the one before.
         look, last = functools.partial(self._look, state), jax.tree.map(lambda x: x[-1], steps)
         _, final = jax.vmap(look)(trajectory.end_memory, last, record.noise[-1])
         outlooks = jax.tree.map(lambda x, y: jnp.concatenate([x, y[None]]), record.outlook, final)
@@ -253,7 +281,7 @@ class I2A(Learner):
     def distillation_loss(
         self, spec: Spec, params: PyTree, trajectory: Trajectory
     ) -> tuple[Array, Metrics]:
-        """The rollout policy imitates the agent on real frames."""
+        """The loss with which the rollout policy learns to imitate the agent on real frames."""
         mask, teacher = trajectory.valid, trajectory.extras.logits
         logits = self.imitation(spec, params, trajectory.before.obs).logits
         loss = losses.distillation_loss(logits, teacher, mask=mask)
@@ -279,7 +307,7 @@ class I2A(Learner):
         return dataclasses.replace(spec, obs=obs)
 
     def actor_critic(self, spec: Spec) -> A2C:
-        """The learner of the last stage."""
+        """Builds the A2C agent that learns in the last stage."""
         channels, dtype = self.trunk_channels, self.precision
         encoder = RolloutEncoder(
             channels, self.encoder, self.encoder_size, self.encode_backward, dtype
@@ -289,7 +317,7 @@ class I2A(Learner):
         return self._a2c(module=ImaginationTorso(encoder, codes, widths, self.hidden_sizes, dtype))
 
     def fitting(self) -> ModelFitting:
-        """The agent of the second stage, which holds that of the first."""
+        """Builds the agent of the second stage, which contains the first stage's baseline."""
         return ModelFitting(
             **self._adam(self.model_learning_rate),
             num_envs=self.num_envs,
@@ -311,7 +339,7 @@ class I2A(Learner):
         return self.late_model_learning_rate is not None and not self.copy_model
 
     def _a2c(self, **others: Any) -> A2C:
-        """A2C with every setting that this agent shares with it."""
+        """Builds an A2C agent with all the settings that I2A and A2C have in common."""
         common = {name: value for name, value in vars(self).items() if hasattr(A2C, name)}
         common["scale_observations"] = False  # frames have the palette's colours, from 0 to 1
         return _InnerA2C(**common, shared_network=True, **others, owner=self)

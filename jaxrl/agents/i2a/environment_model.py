@@ -12,7 +12,7 @@ from jaxrl.agents.i2a.planes import Conv, Dense, OnPlanes
 
 
 class Block(nn.Module):
-    """Pool-and-inject, then a wide and a narrow branch. It adds `channels` planes."""
+    """A block of pool-and-inject, then a wide and a narrow branch. It adds `channels` planes."""
 
     channels: int
     wide_kernel: int
@@ -32,7 +32,10 @@ class Block(nn.Module):
 
 
 class EnvironmentModel(OnPlanes):
-    """[..., H, W, 3], [...] -> logits [..., H, W, classes] and [..., events]."""
+    """Predicts the next frame's cells and the events from a frame and an action.
+
+    It maps [..., H, W, 3] and [...] to the logits [..., H, W, classes] and [..., events].
+    """
 
     actions: int
     classes: int
@@ -60,7 +63,10 @@ class EnvironmentModel(OnPlanes):
 
 
 def _per_cell(parts: list[Array], features: int, dtype: DTypeLike) -> Array:
-    """A 1 x 1 convolution and ReLU of the parts side by side. Each is projected by itself, so a
-    part that is the same in every cell is never spread over the grid."""
+    """Applies a 1 x 1 convolution and a ReLU to the concatenation of the parts.
+
+    Each part is projected separately, so a part that is the same in every cell is never broadcast
+    over the grid.
+    """
     gain = math.sqrt(2 / len(parts))
     return nn.relu(sum(Dense(features, gain, dtype)(part) for part in parts))

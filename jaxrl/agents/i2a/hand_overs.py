@@ -14,7 +14,11 @@ def take_baseline(previous: AgentState, fresh: AgentState) -> AgentState:
 
 
 def take_model(previous: AgentState, fresh: AgentState) -> AgentState:
-    """`previous` ends the model stage, or a whole earlier run, perhaps of another mode."""
+    """Copies the environment model from `previous` into a fresh state.
+
+    `previous` is the final state of the model stage, or of an earlier run, which may have used
+    another mode of the environment.
+    """
     if "environment_model" not in previous.shared:
         raise BadInput("That run has no environment model. Name a run of i2a without copy_model.")
     given, own = (state.shared["environment_model"] for state in (previous, fresh))
@@ -28,7 +32,10 @@ def take_model(previous: AgentState, fresh: AgentState) -> AgentState:
 
 
 def take_model_and_weights(previous: AgentState, fresh: AgentState) -> AgentState:
-    """The agent starts out playing exactly as the baseline did. A reused run has none to give."""
+    """Copies the model and the baseline's parameters, so the agent first acts as the baseline.
+
+    A reused run has no baseline, so only its model is copied.
+    """
     state = take_model(previous, fresh)
     if "baseline" not in previous.shared:
         return state
@@ -39,7 +46,7 @@ def take_model_and_weights(previous: AgentState, fresh: AgentState) -> AgentStat
 
 
 def _grafted(baseline: PyTree, own: PyTree) -> PyTree:
-    """The baseline's weights in the agent's tree. Those that read the codes are zero."""
+    """Puts the baseline's parameters in the agent's tree. Those that read the rollouts are zero."""
     dense = dict(baseline["policy"]["torso"])
     trunk = {name: dense.pop(name) for name in ("Conv_0", "Conv_1")}
     torso = {"module": own["policy"]["torso"]["module"] | dense | {"Trunk_0": trunk}}
@@ -50,6 +57,6 @@ def _grafted(baseline: PyTree, own: PyTree) -> PyTree:
     policy = baseline["policy"] | {"torso": torso}
     weights = {"policy": policy, "value": baseline["value"]}
     grafted = jax.tree.map(lengthened, weights, {name: own[name] for name in weights})
-    if SCALES in own:  # the values are in the baseline's unit
+    if SCALES in own:  # the values are scaled by the baseline's reward statistics
         grafted[SCALES] = own[SCALES]._replace(rewards=baseline[SCALES].rewards)
     return grafted

@@ -1,4 +1,4 @@
-"""I2A's second stage: a frozen baseline plays, and the environment model learns from it."""
+"""I2A's second stage, in which a frozen baseline acts and the environment model learns."""
 
 import functools
 
@@ -19,33 +19,46 @@ from jaxrl.types import AgentState, Metrics, PyTree, Spec, TimeStep, Trajectory
 
 _LABELS = ("cells", "events", "follows")
 
-Past = tuple[Array, ...]  # with `history`, the fading mean of the earlier frames; else empty
+Past = tuple[Array, ...]  # with `history`, a moving average of the earlier frames; else empty
 
 
 class ModelFitting(Learner):
-    """The model's weights are `state.shared["environment_model"]`."""
+    """The agent that trains the model, whose parameters are `state.shared["environment_model"]`."""
 
     baseline: A2C = A2C()
-    channels: int = static(64, "The environment model's width.", low=4)
-    blocks: int = static(2, "The environment model's blocks.", low=1)
-    wide_kernel: int = static(10, "The side of the kernel in a block's wide branch.", low=1)
-    head_size: int = static(256, "The width of the layer before each cell's class.", low=1)
-    event_weight: float = traced(0.1, "The weight of the event loss beside the frame's.", low=0)
+    channels: int = static(64, "The number of channels in the environment model.", low=4)
+    blocks: int = static(2, "The number of blocks in the environment model.", low=1)
+    wide_kernel: int = static(
+        10, "The kernel size of the wide branch in each of the environment model's blocks.", low=1
+    )
+    head_size: int = static(
+        256, "The width of the environment model's layer before the class of each cell.", low=1
+    )
+    event_weight: float = traced(
+        0.1, "The weight of the event loss, relative to the frame loss.", low=0
+    )
     exploration: float = traced(
-        0.1, "The share of random actions in the play that the model learns from.", low=0, high=1
+        0.1,
+        "The fraction of random actions in the data that the environment model learns from.",
+        low=0,
+        high=1,
     )
     history: float | None = traced(
         None,
-        "The model also sees a mean of the earlier frames, of which each step keeps this share; "
-        "0 is the previous frame alone.",
+        "If set, the model also sees a moving average of the earlier frames, with this decay. "
+        "0 gives only the previous frame.",
         low=0,
         below=1,
     )
     pools_events: bool = static(
-        False, "Predict events from each channel's maximum, so that they are learned for all cells."
+        False,
+        "Predict events from each channel's maximum over the grid, so that what is learned holds "
+        "for all cells.",
     )
     counts_sprites: bool = static(
-        False, "Paint each sprite as often as the model expects it, in its likeliest cells."
+        False,
+        "In imagined frames, draw as many copies of each sprite as the model expects, in the most "
+        "likely cells.",
     )
 
     def network(self, spec: Spec) -> EnvironmentModel:
@@ -63,24 +76,27 @@ class ModelFitting(Learner):
         return () if self.history is None else (spaces.zeros(spec.obs),)
 
     def recall(self, memory: PyTree, timestep: TimeStep) -> tuple[PyTree, Past]:
-        """The next row's memory, and this row's past. A first frame is its own past."""
+        """Returns the next memory, and the average of the frames before this time step.
+
+        At the start of an episode, that average is the first frame itself.
+        """
         if self.history is None:
             return memory, ()
         past = (jnp.where(timestep.first[..., None, None, None], timestep.obs, memory[0]),)
         return self.faded(past, timestep.obs), past
 
     def faded(self, past: Past, frame: Array) -> Past:
-        """The past of the frame that follows this one."""
+        """Updates the moving average of the earlier frames with this frame."""
         if self.history is None:
             return ()
         return tuple(frame + self.history * (mean - frame) for mean in past)
 
     def predict(self, spec: Spec, params: PyTree, frame: Array, action: Array) -> PyTree:
-        """The logits of the next frame's cells, and of the events on the way."""
+        """Returns the logits of the next frame's cells, and of the events during the step."""
         return self.network(spec).apply({"params": params}, frame, action)
 
     def painted(self, spec: Spec, logits: Array) -> Array:
-        """[..., H, W, classes] -> [..., H, W]: the class that imagination gives each cell."""
+        """Chooses each imagined cell's class: [..., H, W, classes] -> [..., H, W]."""
         sprites = spec.constants.get("sprites", ()) if self.counts_sprites else ()
         return likeliest_cells(logits, [classes for _, classes in sprites])
 
@@ -101,7 +117,10 @@ class ModelFitting(Learner):
     def act(
         self, state: AgentState, memory: PyTree, timestep: TimeStep, noise: PyTree, greedy: bool
     ) -> tuple[Array, PyTree, PyTree]:
-        """Imagination tries every action, so the model must also see those the baseline shuns."""
+        """Follows the baseline, with some random actions.
+
+        Imagination tries every action, so the model must also see those that the baseline avoids.
+        """
         policy_noise, explores, action_key = noise
         spec, playing = state.spec, state.replace(shared=state.shared["baseline"])
         no_memory = self.baseline.initial_memory(spec)
@@ -117,7 +136,7 @@ class ModelFitting(Learner):
         progress: ArrayLike,
         axis_name: str | None,
     ) -> tuple[AgentState, Metrics]:
-        """It changes two entries of `shared`, so the last stage's state can pass through it."""
+        """Updates only the model's two entries of `shared`, so the last stage can call it too."""
         loss = functools.partial(self.loss, state.spec, axis_name)
         model = Model(state.shared["environment_model"], state.shared["optimizer"])
         optimizer = self.make_optimizer(progress)
@@ -129,7 +148,7 @@ class ModelFitting(Learner):
     ) -> tuple[Array, Metrics]:
         """L = frame loss + event_weight * event loss. Deaths and new levels have no frame loss.
 
-        Each batch is new to the model, so the accuracies are held-out figures.
+        The model has not yet trained on the batch, so the accuracies are those on held-out data.
         """
         before, truth, valid = trajectory.before, trajectory.after.labels, trajectory.valid
         if missing := [name for name in _LABELS if name not in truth]:
@@ -154,7 +173,10 @@ class ModelFitting(Learner):
 
 
 def with_past(frame: Array, past: Past) -> Array:
-    """The model's input: the frame, and how its past differs, which is zero where nothing moved."""
+    """Builds the model's input: the frame, and the earlier frames' average minus the frame.
+
+    The difference is zero where nothing moved.
+    """
     return jnp.concatenate([frame, *(mean - frame for mean in past)], -1)
 
 

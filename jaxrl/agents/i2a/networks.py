@@ -13,7 +13,7 @@ from jaxrl.networks.layers import Dense
 from jaxrl.networks.memory import Core, empty_memory
 
 EncoderCell = Literal["lstm", "gru"]
-SMALLEST_SIDE = 5  # that the trunk fits
+SMALLEST_SIDE = 5  # the smallest frame that the trunk's convolutions fit
 
 
 class Outlook(NamedTuple):
@@ -25,7 +25,7 @@ class Outlook(NamedTuple):
 
 
 class Trunk(OnPlanes):
-    """[..., H, W, 3] -> [..., features]."""
+    """Encodes frames with two convolutions: [..., H, W, 3] -> [..., features]."""
 
     widths: tuple[int, ...]  # of the two convolutions
     dtype: DTypeLike = jnp.float32
@@ -38,7 +38,7 @@ class Trunk(OnPlanes):
 
 
 class RolloutPolicy(nn.Module):
-    """[..., H, W, 3] -> [..., actions] logits."""
+    """The policy that acts in imagined rollouts: [..., H, W, 3] -> [..., actions] logits."""
 
     actions: int
     channels: int
@@ -53,7 +53,7 @@ class RolloutPolicy(nn.Module):
 
 
 class RolloutEncoder(nn.Module):
-    """Reads each rollout with the same weights. The code is the cell's last output."""
+    """Encodes each imagined rollout as a recurrent cell's last output, with shared parameters."""
 
     channels: int
     cell: EncoderCell
@@ -74,7 +74,10 @@ class RolloutEncoder(nn.Module):
 
 
 class ImaginationTorso(nn.Module):
-    """Joins the model-free path with the codes in action order: an `Outlook` -> [N, features]."""
+    """Maps an `Outlook` to [N, features].
+
+    It concatenates the model-free path with the rollouts' encodings, in the order of the actions.
+    """
 
     encoder: RolloutEncoder
     codes: int  # the copy model's rollouts are all alike, so its single one is repeated

@@ -1,8 +1,8 @@
-"""Layers over planes: [channels, height, width, frames].
+"""Layers that work on "planes": arrays laid out as [channels, height, width, frames].
 
-I2A runs few channels over many small frames. With the frames last, every slice, maximum and
-product runs along a long axis; with the channels last, a CPU's vectors would stay mostly empty.
-The weights have the names and shapes of those in `jaxrl.networks.layers`.
+I2A runs few channels over many small frames. With the frames last, every slice, maximum and product
+runs along a long axis. With the channels last, a CPU's vector registers would stay mostly empty.
+The parameters have the same names and shapes as in `jaxrl.networks.layers`.
 """
 
 import functools
@@ -21,12 +21,15 @@ from jaxrl.tuning.choice import current
 from jaxrl.tuning.layers import materialized
 from jaxrl.types import PyTree
 
-Rowwise = Callable[[PyTree, PyTree], PyTree]  # weights, rows [N, ...] -> [N, ...]
+Rowwise = Callable[[PyTree, PyTree], PyTree]  # parameters, samples [N, ...] -> [N, ...]
 
 
 class OnPlanes(nn.Module):
-    """Takes frames [..., H, W, C], and other inputs with the same leading axes. A subclass's
-    `forward` gets the frames as planes and the others as [N, ...], and returns [N, ...]."""
+    """A module that takes frames [..., H, W, C] and computes on them as planes.
+
+    Any other inputs must have the same leading axes. A subclass's `forward` receives the frames as
+    planes and the other inputs as [N, ...], and returns [N, ...].
+    """
 
     def forward(self, *inputs: Any, **named: Any) -> PyTree:
         raise NotImplementedError
@@ -92,12 +95,12 @@ def _product(kernel: Array, x: Array) -> Array:
 
 
 def _fenced(x: Array) -> Array:
-    """A CPU's fast product takes no transposed left operand, so a transposition must be real."""
+    """Materialises a transpose, as a CPU's fast product takes no transposed left operand."""
     return materialized(x) if current().sliced_convolutions else x
 
 
 def _padded(x: Array, pads: list[tuple[int, int]]) -> Array:
-    """XLA's own padding tests every entry's position."""
+    """Pads by writing into zeros, because XLA's own padding tests every entry's position."""
     if not any(map(sum, pads)):
         return x
     sides = (side + sum(pad) for side, pad in zip(x.shape[1:3], pads, strict=True))
@@ -123,9 +126,10 @@ def _convolve_by_slices(x: Array, kernel: Array, stride: int) -> Array:
 
 
 def _merging_vmaps(function: Rowwise) -> Rowwise:
-    """The same function, but a `vmap` that shares the weights only lengthens the axis of rows.
+    """Wraps a function so that a `vmap` with shared parameters merges into its batch axis.
 
-    Acting is vmapped over environments, which would put their axis in front of the planes.
+    Acting is vmapped over environments, which would otherwise put their axis in front of the
+    planes.
     """
     merging = jax.custom_batching.custom_vmap(function)
 

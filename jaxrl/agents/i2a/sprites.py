@@ -1,4 +1,4 @@
-"""Where the model puts the things that move, and how often it is right."""
+"""Places the sprites (moving objects) in predicted frames, and measures the accuracy of that."""
 
 import functools
 from collections.abc import Sequence
@@ -10,14 +10,16 @@ from jax import Array
 from jaxrl.losses.masking import masked_mean
 from jaxrl.tuning.softmax import argmax
 
-MOST_COUNTED = 8  # of one sprite in a frame; finding more would take a sort
+MOST_COUNTED = 8  # the most copies of one sprite in a frame; finding more would need a sort
 
 
 def likeliest_cells(logits: Array, sprites: Sequence[tuple[int, ...]]) -> Array:
-    """[..., H, W, classes] -> [..., H, W]: each cell's likeliest class, but for the sprites.
+    """Chooses each cell's class: [..., H, W, classes] -> [..., H, W].
 
-    Cell by cell, a sprite that may go three ways is likely in none, and would vanish. So each is
-    shown as often as its probabilities add up to, in its likeliest cells. Earlier ones cover later.
+    Each cell gets its most likely class, except for sprites. A sprite that may move in three
+    directions is unlikely in each single cell, and would vanish. The number of copies of a sprite
+    is therefore the sum of its probabilities, and they go in its most likely cells. Sprites that
+    are earlier in the list cover later ones.
     """
     if not sprites:
         return argmax(logits)
@@ -39,7 +41,7 @@ def likeliest_cells(logits: Array, sprites: Sequence[tuple[int, ...]]) -> Array:
 
 
 def _expected_places(chances: Array) -> Array:
-    """[..., cells], true at as many of the likeliest as the chances add up to."""
+    """Marks the n most likely of [..., cells], where n is the sum of their probabilities."""
     count, cells = chances.sum(-1, keepdims=True).round(), chances.shape[-1]
     best = jax.lax.top_k(chances, min(MOST_COUNTED, cells))[1]
     best = jnp.where(jnp.arange(best.shape[-1]) < count, best, -1)
@@ -50,8 +52,10 @@ def _expected_places(chances: Array) -> Array:
 def placement_accuracy(
     guess: Array, cells: Array, classes: tuple[int, ...], mask: Array, axis_name: str | None
 ) -> Array:
-    """Of the frames that show these classes, the share in which `guess` has them in exactly the
-    right cells. It is NaN if there are none."""
+    """Returns the fraction of frames in which `guess` has these classes in exactly the right cells.
+
+    Only frames that contain the classes count. The result is NaN if there are none.
+    """
     guessed, shown = ((x[..., None] == jnp.array(classes)).any(-1) for x in (guess, cells))
     counted = mask & shown.any((-2, -1))
     right = counted & (guessed == shown).all((-2, -1))

@@ -43,36 +43,65 @@ class IC3Net(ScalingLearner):
     learning_rate: float = inherited(Learner, "learning_rate", 3e-3)
     num_envs: int = inherited(Learner, "num_envs", 32)
     rollout_length: int | None = static(  # type: ignore[assignment]
-        None, "Steps between updates; none is one episode, or 32 if there is no horizon.", low=1
+        None,
+        "The number of steps between updates. With none, it is one episode, or 32 if episodes "
+        "have no fixed horizon.",
+        low=1,
     )
-    gamma: float = traced(1.0, "The discount.", low=0, high=1)
-    mean_ratio: float = traced(0.0, "The team's share in each agent's return.", low=0, high=1)
-    value_weight: float = traced(0.01, "The weight of the value's squared error.", low=0)
+    gamma: float = traced(1.0, "The discount factor.", low=0, high=1)
+    mean_ratio: float = traced(
+        0.0, "The share of the team's mean return in each agent's return.", low=0, high=1
+    )
+    value_weight: float = traced(
+        0.01, "The weight of the critic's squared error in the loss.", low=0
+    )
     entropy_weight: float = traced(0.0, "The weight of the entropy bonus.", low=0)
-    gate_entropy: bool = static(True, "Count the gate's entropy in that bonus.")
-    anneal_entropy: bool = static(False, "Lower the entropy bonus linearly to 0 over the run.")
-    standardize_advantages: bool = static(True, "Give each batch's advantages mean 0, variance 1.")
-    alive_mask: Literal["after", "before"] = static(
-        "before", "Train on an action if its agent is alive after it, or before it."
+    gate_entropy: bool = static(
+        True, "Include the entropy of the communication gate in the entropy bonus."
     )
-    hidden_size: int = static(64, "The width of the encoding, the state and the messages.", low=1)
-    init_scale: float = traced(1.0, "Multiplies the first weights of all but the heads.", above=0)
-    memory: CellKind = static("lstm", "The recurrent cell; none is the feed-forward form.")
-    detach_gap: int | None = static(10, "Cut the gradient through time every so many steps.", low=1)
-    reset_slots: bool = static(True, "Give an agent that takes over a slot an empty memory.")
-    communicate: bool = static(True, "Exchange messages.")
+    anneal_entropy: bool = static(False, "Lower the entropy bonus linearly to 0 over the run.")
+    standardize_advantages: bool = static(
+        True, "Standardise the advantages of each rollout to mean 0 and variance 1."
+    )
+    alive_mask: Literal["after", "before"] = static(
+        "before",
+        "Whether an agent must be alive after an action, or before it, for the action to be "
+        "trained on.",
+    )
+    hidden_size: int = static(
+        64, "The width of the encoding, the recurrent state and the messages.", low=1
+    )
+    init_scale: float = traced(
+        1.0, "A factor on the initial parameters of all layers except the output heads.", above=0
+    )
+    memory: CellKind = static("lstm", "The recurrent cell. With none, the network is feed-forward.")
+    detach_gap: int | None = static(
+        10, "Truncate backpropagation through time at intervals of this many steps.", low=1
+    )
+    reset_slots: bool = static(True, "Clear the memory of a slot when a new agent takes it over.")
+    communicate: bool = static(True, "Let the agents exchange messages.")
     gate: Literal["learned", "open", "none"] = static(
-        "learned", "Who talks: those who choose to, all from the second step on, or all always."
+        "learned",
+        "Which agents talk: those that choose to (learned), all from the second step on (open), "
+        "or all at every step (none).",
     )
     initial_talk_rate: float = traced(
-        0.5, "A learned gate's first chance to open.", above=0, below=1
+        0.5, "The initial probability that a learned gate opens.", above=0, below=1
     )
-    comm_passes: int = static(1, "Rounds of messages in each step.", low=1, high=100)
-    share_weights: bool = static(False, "Use the same weights in every round.")
-    comm_mode: Literal["avg", "sum"] = static("avg", "Average the messages heard, or add them.")
-    comm_init: Literal["uniform", "zeros"] = static("uniform", "How the message matrix starts.")
-    comm_mask_zero: bool = static(False, "Keep the layers and the gate, but zero every message.")
-    action_scale: float = traced(1.0, "Box actions: multiplies a sample before clipping.", above=0)
+    comm_passes: int = static(1, "The number of rounds of messages in each step.", low=1, high=100)
+    share_weights: bool = static(False, "Use the same parameters in every round of messages.")
+    comm_mode: Literal["avg", "sum"] = static(
+        "avg", "Whether an agent averages or sums the messages that it receives."
+    )
+    comm_init: Literal["uniform", "zeros"] = static(
+        "uniform", "The initialisation of the matrix that transforms messages."
+    )
+    comm_mask_zero: bool = static(
+        False, "Keep the communication layers and the gate, but set every message to zero."
+    )
+    action_scale: float = traced(
+        1.0, "For Box actions, a factor on each sample before it is clipped.", above=0
+    )
 
     @property
     def multi_agent(self) -> bool:
@@ -125,7 +154,10 @@ class IC3Net(ScalingLearner):
     def unroll(
         self, spec: Spec, params: PyTree, state: PyTree, steps: TimeStep, talking: Array
     ) -> tuple[PyTree, Outputs]:
-        """The state after [T, ...] rows, and the heads. Padded rows must begin on a first one."""
+        """Returns the recurrent state after [T, ...] time steps, and the heads' outputs.
+
+        If episodes are padded to a horizon, the sequence must begin at the start of an episode.
+        """
         alive, forget, detach = _alive(steps), None, None
         if self.reset_slots:
             forget = _completed(steps)
@@ -159,7 +191,7 @@ class IC3Net(ScalingLearner):
         return self.action(spec.action, sample), Memory(carried, kept), extras
 
     def talking(self, gate: Array, timestep: TimeStep) -> Array:
-        """[A]: who sends and receives on this row, given the gates chosen on the previous one."""
+        """[A]: which agents send and receive now, given the gates chosen at the previous step."""
         if not self.communicate or self.comm_mask_zero:
             return jnp.zeros_like(gate)
         if self.gate == "none":
@@ -169,7 +201,7 @@ class IC3Net(ScalingLearner):
         return _alive(timestep) & clear(gate, timestep.first)
 
     def action(self, space: spaces.Space, sample: Array) -> Array:
-        """What the environment gets. For a Box, [-1, 1] is stretched over the bounds."""
+        """Converts a sample to an action. For a Box, [-1, 1] is rescaled to the bounds."""
         if not isinstance(space, spaces.Box):
             return sample
         unit = jnp.clip(self.action_scale * sample, -1, 1).reshape(-1, *space.shape)
@@ -232,7 +264,7 @@ class IC3Net(ScalingLearner):
         if self.standardize_advantages:
             advantages = standardized(advantages, mask, axis_name)
 
-        # The losses are means over agents' steps; this makes them sums over the agents of a step.
+        # The losses are means over agents and steps. This factor makes them sums over agents.
         scale = masked_mean(mask.sum(-1), trajectory.valid)
         policy_loss = scale * losses.policy_gradient_loss(log_probs, advantages, mask=mask)
         value_loss = scale * 2 * losses.value_loss(values, returns, mask=mask)
@@ -241,7 +273,7 @@ class IC3Net(ScalingLearner):
         return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
 
     def _beyond(self, spec: Spec, params: PyTree, trajectory: Trajectory, values: Array) -> Array:
-        """[T, B, A]: the discounted value of what follows a time limit or the window's end."""
+        """[T, B, A]: the discounted value of what follows a time limit or the rollout's end."""
         after, memory = trajectory.after, trajectory.end_memory
         final = jax.tree.map(lambda x: x[-1:], after)
         talking = self.talking(memory.gate[None], final)
@@ -254,7 +286,10 @@ class IC3Net(ScalingLearner):
 
 
 def _team_figures(spec: Spec, trajectory: Trajectory, axis_name: str | None) -> Metrics:
-    """Each slot's return per episode and talk rate per living step. Enemies are counted apart."""
+    """Returns each slot's return per episode, and how often it talks while it is alive.
+
+    Enemies are reported separately.
+    """
     valid = trajectory.valid[..., None]
     living = valid & _alive(trajectory.before)
     rows = trajectory.after.reward * valid, trajectory.extras["talking"] & living, living

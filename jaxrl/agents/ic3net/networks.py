@@ -20,7 +20,7 @@ from jaxrl.spaces import Box, Discrete, Space, sizes_of
 
 CellKind = Literal["lstm", "rnn", "none"]
 STATE_ARRAYS = {"lstm": 2, "rnn": 1, "none": 0}
-_WIDEST_ONE_HOT = 128  # beyond this, looking rows up costs less than a product
+_WIDEST_ONE_HOT = 128  # beyond this width, an embedding lookup is cheaper than a product
 
 
 class Encoder(nn.Module):
@@ -55,7 +55,7 @@ class Encoder(nn.Module):
 
 
 class TeamCell(nn.Module):
-    """One time step of all agents: `passes` rounds of listening and updating."""
+    """One time step of all agents: `passes` rounds of receiving messages and updating the state."""
 
     kind: CellKind
     communicate: bool = True
@@ -95,19 +95,19 @@ class TeamCell(nn.Module):
 
 
 class Rows(NamedTuple):
-    """What the network reads."""
+    """The network's inputs at T time steps."""
 
     obs: Any  # [T, ..., A, *shape]
     first: Array  # [T, ...]
     alive: Array  # [T, ..., A]
     talking: Array  # [T, ..., A]; the gates in force
-    forget: Array | None  # [T, ..., A]; if given, these agents and the dead lose their state
-    detach: Array | None  # [T]; no gradient flows from this row into earlier ones
+    forget: Array | None  # [T, ..., A]; if given, these agents and dead ones lose their state
+    detach: Array | None  # [T]; where true, no gradient flows back to earlier time steps
     action_mask: Array | None
 
 
 class Outputs(NamedTuple):
-    """[T, ..., A] each."""
+    """The outputs of the network's heads, each [T, ..., A]."""
 
     policy: Perturbable
     gate: Categorical | None  # 1 is to talk on the next step
@@ -115,7 +115,7 @@ class Outputs(NamedTuple):
 
 
 class TeamNetwork(nn.Module):
-    """An encoder, a `TeamCell` scanned over time, and heads. All agents share the weights."""
+    """An encoder, a `TeamCell` scanned over time, and heads. All agents share the parameters."""
 
     encoder: Encoder
     cell: TeamCell

@@ -23,22 +23,33 @@ from jaxrl.types import AgentState, Metrics, PyTree, Spec, Trajectory
 
 
 class Librarian(PolicyLearner):
-    """An LSTM controller that composes a network from a library, and is paid its accuracy.
+    """An LSTM controller that composes a network from a library, with its accuracy as reward.
 
-    It sees only its own previous choice, never the data, and no gradient passes between it and the
-    modules.
+    The controller sees only its own previous choice, and never the data. No gradient passes between
+    it and the modules.
     """
 
     learning_rate: float = inherited(Learner, "learning_rate", 0.01)
     num_envs: int = inherited(Learner, "num_envs", 32)
     rollout_length: int = static(
-        1, "Steps in each environment between updates, rounded up to whole episodes.", low=1
+        1,
+        "The number of steps in each environment between updates, rounded up to whole episodes.",
+        low=1,
     )
     max_grad_norm: float | None = inherited(Learner, "max_grad_norm", 40.0)
-    gamma: float = traced(0.99, "The discount, which favours short compositions.", low=0, high=1)
-    gae_lambda: float = traced(1.0, "GAE's trace decay; 1 gives R - V.", low=0, high=1)
+    gamma: float = traced(
+        0.99, "The discount factor. Discounting favours short compositions.", low=0, high=1
+    )
+    gae_lambda: float = traced(
+        1.0,
+        "The lambda of generalised advantage estimation (GAE). 1 gives the return minus the value.",
+        low=0,
+        high=1,
+    )
     entropy_weight: float = traced(0.01, "The weight of the entropy bonus.", low=0)
-    value_weight: float = traced(0.25, "The weight of the value's squared error.", low=0)
+    value_weight: float = traced(
+        0.25, "The weight of the critic's squared error in the loss.", low=0
+    )
     embedding_size: int = static(128, "The width of the previous action's embedding.", low=1)
     learn_embedding: bool = static(False, "Train the embedding instead of leaving it random.")
     memory_size: int = static(128, "The width of the LSTM.", low=1)
@@ -89,7 +100,7 @@ class Librarian(PolicyLearner):
         """L = sum_t (-A log pi - entropy_weight * H + value_weight * (R - V)^2), per episode."""
         mask = trajectory.valid
         _, policy, values = self.unroll(spec, params, trajectory.start_memory, trajectory.before)
-        # A window ends on padding, so its last row needs no value, and any will do.
+        # A rollout ends on a padding step, whose value is never used, so any value will do.
         padded = jnp.concatenate([values, values[:1]])
         advantages, _ = window_gae(trajectory, padded, self.gamma, self.gae_lambda)
         _, returns = window_gae(trajectory, padded, self.gamma, 1.0)
@@ -113,5 +124,5 @@ class Librarian(PolicyLearner):
 
 
 def _episode_rows(spec: Spec) -> int:
-    """The rows of a padded episode: one for each choice, and the final one."""
+    """The number of time steps in a padded episode: one for each choice, plus the final one."""
     return (spec.horizon or 0) + 1

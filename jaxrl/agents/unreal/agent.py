@@ -1,4 +1,4 @@
-"""An actor-critic that follows instructions and learns auxiliary tasks from a replay.
+"""An actor-critic that follows instructions and learns auxiliary tasks from a replay buffer.
 
 Hermann et al. 2017 (arXiv:1706.06551), on UNREAL (Jaderberg et al. 2016, arXiv:1611.05397).
 """
@@ -49,7 +49,7 @@ class Batch(NamedTuple):
 
 
 class Unreal(ScalingLearner):
-    """UNREAL with language: a recurrent actor-critic with auxiliary tasks on a replay."""
+    """UNREAL with language: a recurrent actor-critic with auxiliary tasks on replayed data."""
 
     learning_rate: float = inherited(Learner, "learning_rate", 1e-3)
     num_envs: int = inherited(Learner, "num_envs", 32)
@@ -68,22 +68,43 @@ class Unreal(ScalingLearner):
     reward_weight: float = traced(0.02, "The weight of reward prediction.", low=0)
     value_replay_weight: float = traced(0.25, "The weight of value replay.", low=0)
     pixels_weight: float = traced(1.0, "The weight of pixel control.", low=0)
-    pixels_gamma: float = traced(0.9, "The discount of pixel control.", low=0, high=1)
-    replay_size: int = static(512, "Steps that each environment's replay holds.", low=4, high=2**20)
-    replay_length: int = static(3, "The most steps in a replayed window.", low=1)
-    replay_samples: int = static(1, "Windows of each kind per environment and update.", low=1)
+    pixels_gamma: float = traced(0.9, "The discount factor of pixel control.", low=0, high=1)
+    replay_size: int = static(
+        512, "The capacity of the replay buffer, in steps for each environment.", low=4, high=2**20
+    )
+    replay_length: int = static(3, "The maximum number of steps in a replayed sequence.", low=1)
+    replay_samples: int = static(
+        1,
+        "The number of replayed sequences of each kind (uniform, and skewed towards rewards) for "
+        "each environment and update.",
+        low=1,
+    )
 
-    vision: VisionKind = static("auto", "The convolutions; auto goes by the frame's size.")
+    vision: VisionKind = static(
+        "auto", "The convolutional encoder. With auto, it is chosen by the frame size."
+    )
     word_size: int = static(32, "The width of a word's embedding.", low=1)
     language_size: int = static(32, "The width of the instruction's LSTM.", low=1)
-    gate_vision: bool = static(True, "Let the instruction, if any, scale vision's channels.")
-    mixing_size: int | None = static(128, "The width of the layer before the core, or none.", low=1)
-    core_sizes: tuple[int, ...] = static((64,), "The widths of the stacked core LSTMs.", low=1)
-    head_size: int = static(64, "The width of the layer under policy and value.", low=1)
-    reader: Reader = static("lstm", "What reads the instruction; one-hot and none are controls.")
+    gate_vision: bool = static(
+        True, "Let the instruction, if there is one, scale the channels of the visual features."
+    )
+    mixing_size: int | None = static(
+        128,
+        "The width of the dense layer before the recurrent core, or none for no such layer.",
+        low=1,
+    )
+    core_sizes: tuple[int, ...] = static(
+        (64,), "The widths of the stacked LSTMs in the recurrent core.", low=1
+    )
+    head_size: int = static(
+        64, "The width of the dense layer before the policy and value outputs.", low=1
+    )
+    reader: Reader = static(
+        "lstm", "The encoder of the instruction. one-hot and none are for control experiments."
+    )
     overlap: bool = inherited(PPO, "overlap")
     predict_bonus: bool = static(
-        False, "Let reward prediction take curiosity's bonus for a reward."
+        False, "Count the curiosity bonus as a reward in reward prediction."
     )
 
     @property
@@ -120,7 +141,7 @@ class Unreal(ScalingLearner):
             )
 
     def active_tasks(self, spec: Spec) -> dict[str, float]:
-        """Each selected task's weight. Without an instruction there is no word to predict."""
+        """Returns each selected task's weight. The language task needs an instruction."""
         weights = {
             "autoencoder": self.autoencoder_weight,
             "language": self.language_weight,
@@ -176,7 +197,7 @@ class Unreal(ScalingLearner):
     def act(
         self, state: AgentState, memory: PyTree, timestep: TimeStep, noise: PyTree, greedy: bool
     ) -> tuple[Array, PyTree, PyTree]:
-        """Records the memory that it was given, so that a replayed window can start anywhere."""
+        """Acts, and records the incoming memory so that a replayed sequence can start anywhere."""
         params = state.shared["model"].params
         network = self.network(state.spec).bind({"params": params})
         row = timestep.replace(obs=self.inputs(params, timestep.obs))
@@ -234,7 +255,7 @@ class Unreal(ScalingLearner):
         return loss + sum(w * terms[f"{task}_task_loss"] for task, w in tasks.items()), terms
 
     def _prepared(self, params: PyTree, window: Trajectory) -> Trajectory:
-        """The replay keeps raw rows, which are scaled when they are used."""
+        """Scales observations and rewards, which the replay buffer stores unscaled."""
         steps = self.scaled(window).steps
         return window.replace(steps=steps.replace(obs=self.inputs(params, steps.obs)))
 
@@ -254,7 +275,7 @@ class Unreal(ScalingLearner):
         }
 
     def value_error(self, values: Array, window: Trajectory) -> Array:
-        """mean((V - n-step return)^2), from the values at all of a window's rows."""
+        """mean((V - n-step return)^2), given the values at all of a sequence's time steps."""
         after = window.after
         returns = losses.n_step_returns(
             after.reward, values[1:], after.terminated, after.last, gamma=self.gamma
@@ -262,7 +283,7 @@ class Unreal(ScalingLearner):
         return 2 * losses.value_loss(values[:-1], returns, mask=window.valid)
 
     def replayed_tasks(self, network: UnrealNetwork, window: Trajectory) -> Metrics:
-        """Reruns the network from the stored memory. One pass serves all these tasks."""
+        """Computes the tasks' losses in one pass of the network, from the stored memory."""
         unrolled = network(jax.tree.map(lambda x: x[0], window.extras), window.steps)
         tasks, codes, mask = self.active_tasks(network.spec), acted_on(unrolled.codes), window.valid
         terms = {}
@@ -298,7 +319,7 @@ class Unreal(ScalingLearner):
         )
 
     def reward_prediction(self, network: UnrealNetwork, window: Trajectory) -> Metrics:
-        """From three frames, the sign of the reward for the action taken on the third."""
+        """The loss for predicting, from three frames, the sign of the reward after the third."""
         logits = network.predict_reward(network.encode(window.before.obs))
         rewards, mask = earned(window.steps)[-1], window.valid[-1]
         return {"reward_task_loss": losses.reward_prediction_loss(logits, rewards, mask=mask)}

@@ -1,4 +1,4 @@
-"""What turns an instruction into a vector."""
+"""The encoder that turns an instruction into a vector."""
 
 import functools
 from typing import Any, Literal
@@ -16,9 +16,10 @@ Reader = Literal["lstm", "one-hot", "none"]
 
 
 class Language(nn.Module):
-    """An LSTM over word embeddings. Its code is the state at the last word that is not padding.
+    """An LSTM over word embeddings, which returns its state at the last non-padding word.
 
-    The other readers are controls. They keep the embedding, which language prediction uses.
+    The other values of `reader` are for control experiments. They keep the embedding, because
+    language prediction uses it.
     """
 
     vocabulary: int
@@ -52,7 +53,7 @@ class Language(nn.Module):
 
 
 def _read(lstm: Any, embed: Any, size: int, mission: Array) -> Array:
-    """The plain form: every word of every row."""
+    """The unoptimised version, which reads every word of every sample."""
     words = jnp.moveaxis(mission, -1, 0)
     empty = jnp.zeros((*words.shape[1:], size), jnp.float32)
     _, states = lstm((empty, empty), embed(words), jnp.zeros(words.shape, bool))
@@ -63,7 +64,7 @@ def _read(lstm: Any, embed: Any, size: int, mission: Array) -> Array:
 
 
 def _read_until_padding(lstm: Any, embed: Any, size: int, mission: Array) -> Array:
-    """Stops after the longest instruction of the batch."""
+    """Reads as `_read` does, but stops after the longest instruction in the batch."""
 
     def step(carry: tuple[Any, Array], word: Array) -> tuple[Any, Array]:
         memory, states = lstm(carry[0], embed(word[None]), jnp.zeros((1, *word.shape), bool))

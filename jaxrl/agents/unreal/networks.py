@@ -19,7 +19,7 @@ from jaxrl.types import Spec, TimeStep
 
 
 class Codes(NamedTuple):
-    """What the network makes of one observation, before any recurrence."""
+    """The network's encodings of one observation, before any recurrent layer."""
 
     frame: Array  # [..., height, width, channels]
     vision: Array  # [..., rows, columns, features]; v
@@ -27,7 +27,7 @@ class Codes(NamedTuple):
 
 
 class Unrolled(NamedTuple):
-    """The memory after T rows, and what the network computed at each."""
+    """The memory after T time steps, and the network's outputs at each."""
 
     memory: Any
     codes: Codes
@@ -41,9 +41,10 @@ def _flat(x: Array) -> Array:
 
 
 class TransposedConv(nn.Module):
-    """Maps a side n to (n - 1) * stride + size, where stride divides size.
+    """A transposed convolution, which maps a side n to (n - 1) * stride + size.
 
-    It is an unstrided `Conv` that gives a whole stride x stride block at each place.
+    The stride must divide the size. The layer is computed as an unstrided `Conv` that outputs a
+    whole stride x stride block at each position.
     """
 
     features: int
@@ -94,7 +95,7 @@ class CellValues(nn.Module):
 
 
 class UnrealNetwork(nn.Module):
-    """A head gets weights only if `init` calls it."""
+    """The network with all its auxiliary heads. A head gets parameters only if `init` calls it."""
 
     spec: Spec
     vision: str
@@ -139,7 +140,7 @@ class UnrealNetwork(nn.Module):
         return Codes(frame, vision, jnp.concatenate([_flat(seen), language, *others], -1))
 
     def __call__(self, memory: Any, steps: TimeStep) -> Unrolled:
-        """Unrolls over [T, ...] rows."""
+        """Runs the network over [T, ...] time steps."""
         codes = self.encode(steps.obs)
         x = codes.joined if self.mixing_size is None else nn.relu(self.mixing(codes.joined))
         memories = []
@@ -151,7 +152,7 @@ class UnrealNetwork(nn.Module):
         return Unrolled(tuple(memories), codes, x, policy, self.value(hidden))
 
     def predict_frame(self, codes: Codes, action: Array) -> Array:
-        """The next frame, less any edge that the convolutions never see.
+        """Predicts the next frame, without any border that the convolutions never see.
 
         The action is embedded by the transpose of the policy's output matrix.
         """
@@ -160,7 +161,7 @@ class UnrealNetwork(nn.Module):
 
     def predict_word(self, codes: Codes) -> Array:
         """Logits over the vocabulary from v alone, through the transposed word embedding."""
-        # Unscaled logits overshoot in the first steps, after which plain ReLUs here are all dead.
+        # Unscaled logits overshoot in the first steps, which would kill all plain ReLUs here.
         hidden = nn.leaky_relu(self.word_head(_flat(codes.vision)), 0.1)
         return self.language.embed.attend(hidden) / math.sqrt(self.word_size)
 

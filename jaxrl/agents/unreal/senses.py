@@ -17,7 +17,7 @@ VISIONS["paper"] = CONVOLUTIONS["nature"]._replace(smallest_side=84)
 
 
 class Senses(NamedTuple):
-    """An observation, sorted by what reads it."""
+    """An observation, split into the frame, the instruction and everything else."""
 
     frame: Array  # [..., height, width, channels], as floats
     mission: Array | None  # [..., words]
@@ -25,12 +25,16 @@ class Senses(NamedTuple):
 
 
 def mission_of(obs: Any) -> Any:
-    """The instruction in an observation, or its space among the spaces; None if there is none."""
+    """Returns the instruction from an observation or from its spaces, or None if there is none."""
     return obs.get("mission") if isinstance(obs, Mapping) else None
 
 
 def senses(spaces: Any, obs: Any, vision: str) -> Senses:
-    """The frame is the first image. Without one, it is a single pixel that holds all the rest."""
+    """Splits an observation into `Senses`.
+
+    The frame is the first image. If there is no image, it is a single pixel whose channels hold
+    everything but the instruction.
+    """
     mission = mission_of(obs)
     if mission is not None:
         spaces, obs = ({**tree, "mission": None} for tree in (spaces, obs))
@@ -64,9 +68,10 @@ def vision_for(spaces: Any, kind: str) -> str:
 
 
 def controlled_area(frame: Array) -> tuple[Array, int]:
-    """The centre of a frame that holds an even number of cells each way, and the cells' side.
+    """Crops a frame for pixel control, and returns it with the side of a cell.
 
-    A cell is 4 x 4 pixels, or one square of a small grid.
+    The crop is central, and has an even number of cells in each direction. A cell is 4 x 4 pixels,
+    or one square of a small grid.
     """
     cell = 4 if min(frame.shape[-3:-1]) >= VISIONS["patches"].smallest_side else 1
     for axis in (-3, -2):
