@@ -36,22 +36,31 @@ plugins:
             filters: public
 nav:
   - Home: index.md
+  - contents.md
   - Start:
+      - installing.md
       - tutorial.md
       - tutorial-own-task.md
       - coming-from.md
-      - glossary.md
-      - installing.md
-  - How to:
-      - changing.md
-      - how-to/network.md
+  - Train:
+      - runs.md
       - how-to/environment.md
+      - environments.md
+      - suites.md
+      - units.md
       - how-to/debug.md
+      - speed.md
+  - Use the results:
       - studies.md
       - deploying.md
-      - how-to/cluster.md
+      - scores.md
+  - Change the algorithm:
+      - changing.md
+      - how-to/network.md
       - adding-an-agent.md
       - testing.md
+      - losses.md
+      - architecture.md
   - Agents:
       - agents/actor-critic.md
       - agents/impala.md
@@ -65,20 +74,6 @@ nav:
       - agents/unreal.md
       - agents/module-library.md
       - differences.md
-  - Manual:
-      - units.md
-      - environments.md
-      - suites.md
-      - runs.md
-      - results.md
-      - storage.md
-      - scaling.md
-      - losses.md
-      - tuning.md
-      - architecture.md
-  - Figures:
-      - performance.md
-      - scores.md
   - Reference:
       - reference/functions.md
       - reference/settings.md

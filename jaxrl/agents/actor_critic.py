@@ -233,7 +233,7 @@ class Towers(PolicyLearner):
 class ActorCritic(Towers):
     """An agent that learns its policy from advantages, which its critic estimates."""
 
-    gamma: float = traced(0.99, "The discount.", low=0, high=1)
+    gamma: float = traced(0.99, "The discount factor.", low=0, high=1)
     gae_lambda: float = traced(
         0.9,
         "The lambda of generalised advantage estimation (GAE). 1 gives n-step returns.",
