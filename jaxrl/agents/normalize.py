@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxrl.agents.imitation.student import Student
 from jaxrl.errors import BadInput
 from jaxrl.learning.scaling import living
 from jaxrl.learning.statistics import RunningMoments
-from jaxrl.learning.wrapper import AgentWrapper
+from jaxrl.learning.wrapper import AgentWrapper, innermost
 from jaxrl.settings import traced
 from jaxrl.spaces import Box, Space, like
 from jaxrl.tuning.scans import episode_sums
@@ -54,6 +55,11 @@ class NormalizeObservations(AgentWrapper):
 
     def check(self, spec: Spec, devices: int = 1) -> None:
         super().check(spec, devices)
+        if not self.delegates and isinstance(innermost(self), Student):
+            raise BadInput(
+                "A teacher and a dataset have raw observations, which normalize_observations would "
+                "hide from the student. Turn scale_observations on."
+            )
         if not self.delegates:
             _refuse_replay(self.agent, self.switch, "scale_observations")
 

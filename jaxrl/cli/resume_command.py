@@ -26,6 +26,8 @@ class Resume(flags.Stored):
     """Also send the metrics to this tracker. Without this flag, nothing is sent."""
     teacher: str | None = None
     """DAgger's teacher. It must be given again if it is your own my_module:function."""
+    dataset: str | None = None
+    """The file that bc learns from, if it has moved."""
     cluster: Cluster = dataclasses.field(default_factory=Cluster)
 
 
@@ -47,5 +49,6 @@ def main(arguments: Sequence[str]) -> int:
             agent=options.agent,
             track=options.track,
             teacher=options.teacher,
+            dataset=options.dataset,
         )
     return conclude(summary, options.folder, *more)

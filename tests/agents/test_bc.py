@@ -77,6 +77,15 @@ def test_ppo_starts_from_the_clone_which_no_longer_needs_its_dataset(tmp_path):
         clone.value()
 
 
+def test_a_saved_clone_resumes_also_when_its_dataset_has_moved(tmp_path):
+    np.savez(path := tmp_path / "rows.npz", obs=OBS[:, :1], action=ROWS["action"])
+    agent, env, folder = BC(**SMALL, dataset=path), Clock(), tmp_path / "run"
+    runs.save(agent, jaxrl.train(agent, env, KEY, 24)[0], env, folder)
+    assert runs.resume(folder, env=env, steps=48, quiet=True)["runs"][0]["steps"] == 48
+    moved = path.rename(tmp_path / "moved.npz")
+    assert runs.resume(folder, env=env, steps=72, dataset=moved)["runs"][0]["status"] == "finished"
+
+
 def changed(name, row, value):
     array = np.array(ROWS[name], float)
     array[row] = value
@@ -122,13 +131,18 @@ def test_a_bad_file_is_refused_before_a_folder_is_made(tmp_path, monkeypatch):
     np.savez(tmp_path / "pickled.npz", obs=np.array([{}, {}]), action=[0, 1])
     np.savez(tmp_path / "large.npz", obs=np.zeros((1000, 4)))
     (tmp_path / "text.npz").write_text("obs,action")
+    np.savez_compressed(tmp_path / "damaged.npz", obs=OBS.round(1))
+    data = (tmp_path / "damaged.npz").read_bytes()
+    (tmp_path / "damaged.npz").write_bytes(data[:60] + bytes(20) + data[80:])
     monkeypatch.setattr(dataset, "MAX_BYTES", 10_000)
     messages = {
         "named": "no array obs",
         "pickled": "no archive of numeric",
         "large": "over the limit",
     }
-    for name, message in (messages | {"text": "no archive", "absent": "No such file"}).items():
+    for name, message in (
+        messages | {"damaged": "no archive", "text": "no archive", "absent": "No such file"}
+    ).items():
         with pytest.raises(BadInput, match=f"{name}.npz.*{message}"):
             runs.run("bc", "CartPole-v1", tmp_path / "run", dataset=tmp_path / f"{name}.npz")
     assert not (tmp_path / "run").exists()

@@ -5,7 +5,7 @@ import pytest
 
 import jaxrl
 from jaxrl import BadInput, Policy, runs
-from jaxrl.agents import PPO, DAgger
+from jaxrl.agents import PPO, DAgger, NormalizeObservations
 from jaxrl.agents.imitation.teachers import MEMORY, labeller
 from jaxrl.cli import main
 from jaxrl.distributions import Gaussian
@@ -111,12 +111,19 @@ def test_a_teacher_gets_the_mask_and_no_final_observation():
         (lambda obs: 2, BadInput, "gave 2.0, which is no action"),
         (lambda obs: [0, 1], BadInput, r"shape \(2,\)"),
         (lambda obs: {}["own"], KeyError, "own"),
+        (lambda obs: jnp.int32(1 if obs[0] else 0), BadInput, "cannot be compiled"),
         (lambda obs: jnp.int32(2), jaxrl.training.Diverged, "loss"),
     ],
 )
 def test_a_bad_teacher_is_named(teacher, error, message):
     with pytest.raises(error, match=message):
         jaxrl.train(DAgger(**SMALL, teacher=teacher), Clock(), KEY, 24)
+
+
+def test_a_wrapper_may_not_scale_what_the_teacher_sees():
+    agent = NormalizeObservations(DAgger(**SMALL, teacher=lean, scale_observations=False))
+    with pytest.raises(BadInput, match="Turn scale_observations on"):
+        jaxrl.init(agent, TestContract.env, KEY)
 
 
 def test_a_run_needs_a_teacher_that_is_code_named_again_but_only_to_train(tmp_path, capsys):
@@ -132,5 +139,7 @@ def test_a_run_needs_a_teacher_that_is_code_named_again_but_only_to_train(tmp_pa
 
     runs.run("dagger", tiny.ENV, tmp_path / "next", teacher=folder, steps=1200, quiet=True, **QUICK)
     assert Policy.load(tmp_path / "next", env=tiny.ENV).predict([[0.1], [0.9]]).tolist() == [0, 1]
+    with pytest.raises(BadInput, match="trained with action_repeat none"):
+        runs.run("dagger", tiny.ENV, tmp_path / "no", teacher=folder, action_repeat=2)
     with pytest.raises(BadInput, match="teacher is for the agent dagger"):
         runs.run("ppo", tiny.ENV, tmp_path / "no", teacher=folder)

@@ -53,7 +53,8 @@ def test_list_and_help_show_what_there_is(jaxrl):
     status, text = jaxrl("train", "ppo", "--help")
     assert status == 0
     assert all(
-        word in text for word in ("--gae-lambda", "The discount factor.", "--frame-stack", "--sweep")
+        word in text
+        for word in ("--gae-lambda", "The discount factor.", "--frame-stack", "--sweep")
     )
     assert "--privileged NAME,NAME" in text and "--hidden-sizes N,N" in text
 

@@ -39,6 +39,8 @@ CASES = {
         "Breakout-MinAtar",
         SHORT,
     ),
+    "stacked, with no memory": (A2C(**SMALL), "Pendulum-v1", SHORT | {"frame_stack": 2}),
+    "repeated, with no memory": (A2C(**SMALL), "CartPole-v1", SHORT | {"action_repeat": 2}),
     "several choices": (IMPALA(**SMALL), Quiz(MultiDiscrete((2, 3)), True), {}),
     "privileged": (
         SAC(hidden_sizes=(4,), replay_size=64),

@@ -65,6 +65,12 @@ def test_predicting_step_by_step_repeats_the_rollout(pendulum):
     assert not np.allclose(pendulum.predict(frames[::5]), together[0], atol=1e-6)
 
 
+def test_each_rollout_has_new_episodes_that_follow_the_policys_seed(pendulum):
+    one, same, other = (Policy(RECURRENT, pendulum.state, pendulum.env, seed=n) for n in (1, 1, 2))
+    starts = [policy.rollout()["obs"][0, 0] for policy in (one, same, other, one)]
+    assert starts[0] == starts[1] and len(set(starts)) == 3
+
+
 def test_a_rollout_holds_the_episodes_of_evaluate(tmp_path):
     policy = untrained(PPO(**SMALL), jaxrl.make_env(Lottery(), reward_scale=0.5))
     rows = policy.rollout(8, tmp_path / "rows.npz", seed=3, max_length=4)
@@ -204,7 +210,9 @@ def test_a_saved_state_is_a_run_folder_like_any_other(pendulum, tmp_path, capsys
     assert [run["status"] for run in summary["runs"]] == ["finished"]
     assert capsys.readouterr().err == ""
     jax.tree.map(np.testing.assert_array_equal, jaxrl.load(folder), (agent, pendulum.state))
-    jax.tree.map(np.testing.assert_array_equal, Policy.load(folder).rollout(), pendulum.rollout())
+    jax.tree.map(
+        np.testing.assert_array_equal, *(x.rollout(seed=0) for x in (Policy.load(folder), pendulum))
+    )
     assert main(["eval", str(folder), "--episodes", "2"]) == 0
     assert main(["export", str(folder), "--out", str(tmp_path / "policy.jax")]) == 0
     config = folder / "config.toml"

@@ -14,6 +14,7 @@ from jaxrl import BadInput, runs
 from jaxrl.cli import main
 from jaxrl.runs.output import aggregates, tables
 from jaxrl.runs.studies import trials
+from jaxrl.runs.studies.design import Budget, Part
 from jaxrl.runs.studies.searches import Search, propose
 from tests import tiny
 
@@ -88,8 +89,8 @@ def test_names_stay_text_and_fonts_are_truetype(done):
     for name in ("comparison", "curves", "profiles"):
         data = (done / f"{name}.pdf").read_bytes()
         assert b"/FontFile2" in data and b"/Type3" not in data
-    table = tables.Table(["[a]", "b--c"], [["*x|y", "-1.5 [-2.0, 3.0]"]])
-    assert "{}[a] & b-{}-c" in tables.latex(table)
+    table = tables.Table(["[a]", "b--c(λ)"], [["*x|y", "-1.5 [-2.0, 3.0]"]])
+    assert r"{}[a] & b-{}-c($\lambda$)" in tables.latex(table)
     assert r"{}*x\textbar{}y & $-$1.5 [$-$2.0, 3.0]" in tables.latex(table)
 
 
@@ -125,6 +126,34 @@ def test_a_diverged_trial_is_the_worst(tmp_path):
     assert tomllib.loads((final / "config.toml").read_text())["entropy_weight"] == 0
 
 
+def test_a_setting_is_trained_once_and_one_that_is_refused_is_the_worst(tmp_path, monkeypatch):
+    def finish(part, folder, settings, quiet):
+        sweeps.append(settings.get("sweep", settings).get("minibatches"))
+
+    sweeps, flags = [], {"steps": 8, "num_envs": 2, "rollout_length": 2}
+    monkeypatch.setattr(trials, "_finish", finish)
+    monkeypatch.setattr(trials, "_scores", lambda *_: [[n, 0] for n in sweeps[-1]])
+    part = Part("PPO", ENV, "x", "ppo", flags, {"minibatches": Search([1, 4], True)})
+    found = trials.train(part, Budget(trials=24), tmp_path, True)
+    assert {(x.settings["minibatches"], x.score) for x in found} == {
+        (1, 1),
+        (2, 2),
+        (3, -math.inf),
+        (4, 4),
+    }
+    assert sorted(np.concatenate(sweeps[:-1])) == [1, 2, 4] and sweeps[-1] == 4
+    listed = part._replace(searches={"minibatches": Search([1, 2])})
+    assert [x.score for x in trials.train(listed, Budget(), tmp_path / "other", True)] == [1, 2]
+
+
+def test_a_study_overwrites_no_file_of_the_users(file, done, tmp_path):
+    for written in {x.name for x in done.iterdir()} - {"study.lock.toml"}:
+        (tmp_path / written).touch()
+        with pytest.raises(BadInput, match="would overwrite"):
+            runs.study(file, tmp_path, trusted=[ENV])
+        (tmp_path / written).unlink()
+
+
 def test_later_proposals_leave_a_region_that_diverges():
     searches = {"rate": Search([0.0, 1.0], True), "epochs": Search([1, 9], True)}
     first = propose(searches, [], 16)
@@ -151,6 +180,7 @@ def test_later_proposals_leave_a_region_that_diverges():
         ("seeds = 2", 'metric = "success"', "Unknown metric 'success'"),
         ("seeds = 2", 'baseline = "Plane"', "Did you mean 'Plain'"),
         ("seeds = 2", "reference = { other = [0, 1] }", "reference needs"),
+        ("seeds = 2", 'init_from = "absent"', "no folder absent"),
         ("steps = 96", "", "needs a budget"),
         (f'"{ENV}"', f'"{ENV}", {{ env = "{ENV}" }}', "twice"),
     ],

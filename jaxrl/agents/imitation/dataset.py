@@ -3,6 +3,7 @@
 import functools
 import os
 import zipfile
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -60,7 +61,7 @@ class Dataset:
             raise BadInput(f"{error.strerror or error}. Give the path of a .npz file.") from None
         except BadInput:
             raise
-        except (zipfile.BadZipFile, ValueError) as error:
+        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
             raise BadInput(
                 f"It is no archive of numeric arrays ({error}). Save it with "
                 "numpy.savez(path, obs=..., action=...), with rows of equal shape."

@@ -92,11 +92,20 @@ def _is_written_in_jax(function: Callable[..., Any], spec: Spec) -> bool:
     obs = raw.raw_observation(spec, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), spec.obs))
     masks = [np.ones(sum(spaces.sizes_of(spec.action)), bool)] * spec.action_mask
     try:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
             action = function(obs, *masks)
     except Exception:  # zeros may be no observation; any other fault comes again in training
         return False
-    return any(isinstance(x, jax.Array) for x in jax.tree.leaves(action))
+    if not any(isinstance(x, jax.Array) for x in jax.tree.leaves(action)):
+        return False
+    try:
+        jax.eval_shape(function, obs, *masks)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise BadInput(
+            "The teacher uses JAX, but cannot be compiled. Replace each `if` on the observation by "
+            "jnp.where, or write the teacher with NumPy alone."
+        ) from error
+    return True
 
 
 def _blank(shapes: PyTree, rows: int) -> PyTree:

@@ -57,7 +57,7 @@ def trained(agent: Agent, state: TrainState, greedy: bool, hidden: tuple[str, ..
         for name in hidden:
             obs = obs | {name: jax.tree.map(lambda x: spaces.zeros(x, *agents), spec.obs[name])}
         timestep = TimeStep.start(obs, agents=spec.agents, **others).replace(first=first)
-        memory = unflatten(memory.astype(empty.dtype))
+        memory = unflatten(memory.astype(empty.dtype) if empty.size else empty)
         action, after, _ = agent.act(weights, memory, timestep, agent.noise(spec, key), greedy)
         return action, _flat(after), (memory, timestep)
 
@@ -69,7 +69,7 @@ def wrapped(actor: Actor, env: Env | None, reads_labels: bool) -> Actor:
     if env is None:
         raise BadInput(
             "To stack frames and repeat actions as in training, a policy needs the environment. "
-            "Pass it as env=, such as runs.load_env(folder), or pass apply_wrappers=False."
+            "Pass it as env=, such as runs.load_env(folder), or export with apply_wrappers=False."
         )
     for layer in layers(env):
         agents = () if layer.spec.agents is None else (layer.spec.agents,)
@@ -148,7 +148,8 @@ def _repeating(actor: Actor, times: int, blank: Array) -> Actor:
 
 
 def _flat(tree: PyTree) -> Array:
-    return ravel_pytree(jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), tree))[0]
+    """It leaves out empty arrays, which onnxruntime cannot reshape."""
+    return ravel_pytree([jnp.float32(x) for x in jax.tree.leaves(tree) if jnp.size(x)])[0]
 
 
 def _labels_read(agent: Agent, state: TrainState) -> dict[str, Array]:

@@ -40,7 +40,7 @@ class Policy:
         state: Its state, from `jaxrl.train` or `jaxrl.load`.
         env: The environment as it was trained on. `rollout` needs it, and so does an agent that
             was trained with `frame_stack` or `action_repeat`.
-        seed: Decides the actions that are sampled.
+        seed: Decides the actions that are sampled, and the episodes of `rollout`.
     """
 
     def __init__(
@@ -61,6 +61,7 @@ class Policy:
         actor = self._actor(True)
         self._obs, self._memory_size = actor.obs, actor.memory
         self._key, self._calls = jax.random.key(seed), 0
+        self._seeds = np.random.default_rng(seed)
         self._act = jax.jit(self._batched_act, static_argnums=0)
         self._assess = jax.jit(self._batched_assess)
         self.reset()
@@ -139,7 +140,7 @@ class Policy:
         out: str | os.PathLike[str] | None = None,
         *,
         greedy: bool = True,
-        seed: int = 0,
+        seed: int | None = None,
         env: Env | None = None,
         max_length: int = MAX_LENGTH,
     ) -> dict[str, Any]:
@@ -147,6 +148,7 @@ class Policy:
 
         Args:
             out: A .npz file to write them to, which `numpy.load` reads and `bc` learns from.
+            seed: Decides the episodes. By default each call has new ones, by the policy's seed.
             env: Another environment than the policy's own.
             max_length: An episode that has not ended after this many steps is truncated.
 
@@ -159,6 +161,7 @@ class Policy:
             raise BadInput("To play episodes, a policy needs an environment. Pass it as env=.")
         if out is not None and not os.fspath(out).lower().endswith(".npz"):
             raise BadInput(f"A dataset is a NumPy archive, so end {out} in .npz.")
+        seed = int(self._seeds.integers(2**31)) if seed is None else seed
         rows = played(self.agent, self.state, env, seed, episodes, greedy, max_length)
         if out is not None:
             write_dataset(rows, out)

@@ -1,6 +1,8 @@
 """The greedy policy as an ONNX model, converted by jax2onnx and checked with onnxruntime."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -82,13 +84,8 @@ class Graph:
 
         batched = [jax.ShapeDtypeStruct(("batch", *x.shape), x.dtype) for x in self.inputs.values()]
         names: Any = {"input_names": list(self.inputs), "output_names": self.outputs}
-        try:
+        with _unconvertible():
             model: Any = jax2onnx.to_onnx(act, batched, model_name="policy", opset=OPSET, **names)
-        except Exception as error:  # it has no class of its own for what it cannot convert
-            raise BadInput(
-                f"jax2onnx cannot convert this network ({str(error)[:200]}). Export it for JAX, "
-                "with a name such as policy.jax."
-            ) from error
         model.producer_name, model.producer_version, model.doc_string = "jaxrl", __version__, usage
         shapes = {name: ["batch", *x.shape] for name, x in self.inputs.items()}
         onnx.helper.set_model_props(model, {"usage": usage, "inputs": json.dumps(shapes)})
@@ -98,7 +95,8 @@ class Graph:
         """Raises `BadInput` unless the file acts and remembers as the agent does in real play."""
         import onnxruntime
 
-        session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
+        with _unconvertible():
+            session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
         act = jax.jit(jax.vmap(self.act))
         memory = np.zeros((_EPISODES, self.actor.memory), np.float32)
         with seeded(0):
@@ -112,7 +110,8 @@ class Graph:
             with plain(), jax.default_matmul_precision("highest"):
                 padded = select(list(given.values()), np.resize(range(len(episodes)), _EPISODES))
                 expected = select(jax.device_get(act(*padded)), slice(len(episodes)))
-            memory[episodes], found = expected[-1], session.run(self.outputs, given)
+            with _unconvertible():
+                memory[episodes], found = expected[-1], session.run(self.outputs, given)
             for name, x, y in zip(self.outputs, found, expected, strict=True):
                 if not _agree(x, y):
                     raise BadInput(
@@ -133,6 +132,18 @@ class Graph:
     def _named(self, trees: list[Any]) -> dict[str, Any]:
         pairs = zip(self.names, trees, strict=True)
         return {key: x for name, tree in pairs for key, x in raw.named(name, tree).items()}
+
+
+@contextlib.contextmanager
+def _unconvertible() -> Iterator[None]:
+    """Neither jax2onnx nor onnxruntime has one class for what it cannot handle."""
+    try:
+        yield
+    except Exception as error:
+        raise BadInput(
+            f"jax2onnx cannot convert this network ({str(error)[:200]}). Export it for JAX, with a "
+            "name such as policy.jax."
+        ) from error
 
 
 def _agree(found: np.ndarray, expected: np.ndarray) -> bool:

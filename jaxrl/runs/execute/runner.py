@@ -109,6 +109,7 @@ def resume(
     quiet: bool = False,
     track: str | None = None,
     teacher: str | None = None,
+    dataset: str | None = None,
 ) -> dict[str, Any]:
     """Continues a run from its latest checkpoint, and returns the summary.
 
@@ -122,6 +123,7 @@ def resume(
         track: The tracker to send metrics to, "wandb" or "mlflow". Without this argument nothing is
             sent, even if the folder's config names a tracker.
         teacher: DAgger's teacher, which must be given again if it is my_module:function.
+        dataset: The file that BC learns from, if it has moved.
     """
     paths = Folder(folder)
     config, stored = paths.read_config(agent, env), paths.read_table()
@@ -135,8 +137,8 @@ def resume(
     else:
         config = config.updated(track=track)
         track = config.run.track
-    if teacher is not None:
-        config = config.updated(teacher=os.fspath(teacher))
+    lessons = {"teacher": teacher, "dataset": dataset}
+    config = config.updated(**{k: os.fspath(x) for k, x in lessons.items() if x is not None})
     config = with_teacher(config, is_trusted=teacher is not None)
     numbers = paths.read_groups(config.run_count, warn)
     if devices is None:

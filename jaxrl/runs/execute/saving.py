@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl.agents import BC
 from jaxrl.envs.registry import recipe_of
 from jaxrl.errors import BadInput, warn
+from jaxrl.learning.wrapper import innermost
 from jaxrl.runs.config.layers import resolve
 from jaxrl.runs.config.machine import with_choices_recorded
 from jaxrl.runs.config.plan import list_runs, stage_programs
@@ -51,7 +53,9 @@ def save(
 
     source, options = recipe_of(env)
     steps = updates * math.prod(agent.batch_shape(env.spec))
-    fixed = {"steps": steps, "count_idle_steps": True, "seeds": len(state.updates)}
+    fixed: dict[str, Any] = {"steps": steps, "count_idle_steps": True, "seeds": len(state.updates)}
+    path = getattr(agent.dataset, "source", None) if isinstance(innermost(agent), BC) else None  # type: ignore[attr-defined]
+    fixed |= {"dataset": path} if isinstance(path, str) else {}
     flags = {"log_every": steps} | settings | fixed | {"env_options": options}
     config = resolve(agent, source, flags=flags, tuned=False)
     runs = list_runs(config)

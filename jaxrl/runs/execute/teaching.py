@@ -41,4 +41,9 @@ def _trained(config: Config, path: str) -> Policy:
             f"The agent in {os.fspath(path)} is your own code. In Python, give DAgger "
             "teacher=jaxrl.Policy.load(folder, agent=...)."
         )
+    theirs, own = (x.get("action_repeat") for x in (table, config.values))
+    if len({x if isinstance(x, int) else 1 for x in (theirs, own)}) > 1:
+        raise BadInput(
+            f"The teacher was trained with action_repeat {theirs}. Give the student that."
+        )
     return Policy.load(path, env=config.env_source if is_own_env(table.get("env")) else None)

@@ -22,6 +22,8 @@ _LATEX = {x: f"\\{x}" for x in "&%$#_{}"} | {
     '"': r"\texttt{\char34}",
     "`": r"\textasciigrave{}",
 }
+_GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau"
+_LATEX |= {x: f"$\\{name}$" for x, name in zip("αβγδεζηθικλμνξπρστ", _GREEK.split(), strict=True)}
 
 
 class Table(NamedTuple):

@@ -13,10 +13,12 @@ from jaxrl.runs.config.plan import list_runs
 from jaxrl.runs.execute.teaching import with_teacher
 from jaxrl.runs.output.comparing import MAX_METHODS
 from jaxrl.runs.output.methods import task_settings
+from jaxrl.runs.store.network_settings import with_network_settings
 from jaxrl.runs.studies.searches import Search, read_search
 from jaxrl.settings import Settings, parse_values, settings_of, static
 from jaxrl.training.checks import check
 from jaxrl.training.evaluation import figure_names
+from jaxrl.types import Env
 
 FIRST_SEED = 100  # of those that score; tuning takes the seeds from 0 up
 _FIXED = ("seed", "seeds", "sweep", "zip_sweep", "track")  # the study or the command decides these
@@ -79,7 +81,7 @@ def read_design(table: Mapping[str, Any], trusted: Collection[str]) -> Design:
             path = f"{_folder(index, name)}/{_folder(number, str(task.get('env')))}"
             try:
                 parts.append(part := _part(name, method, shared, task, path))
-                found[name] = part.task, task_settings(_checked(part, budget.metric))
+                found[name] = part.task, _task_settings(part, budget.metric)
             except BadInput as error:
                 raise BadInput(f"Method {name!r} on {task.get('env')}: {error}") from None
         first, own = next(iter(found.items()))
@@ -131,24 +133,27 @@ def _part(
     return Part(name, env, path, agent, settings, searches)
 
 
-def _checked(part: Part, metric: str) -> Config:
-    """Tries the ends of each range, and each choice. Gives the config of the first of them."""
-    flags = dict(part.settings)
+def checked(part: Part, values: Mapping[str, Any]) -> tuple[Config, Env]:
+    """Raises `BadInput` unless the part can train with these values of its searched settings."""
+    flags = part.settings | dict(values)
     preset = flags.pop("preset", None)
+    config = with_network_settings(resolve(part.agent, part.task, preset=preset, flags=flags))
+    [run] = list_runs(with_teacher(config, is_trusted=True).updated(seeds=1))
+    check(run.agent, run.env)
+    return config, run.env
+
+
+def _task_settings(part: Part, metric: str) -> dict[str, str]:
+    """Checks the ends of each range and each choice, and gives the settings of their one task."""
     first = {name: search.extremes[0] for name, search in part.searches.items()}
-    others = [{name: x} for name, search in part.searches.items() for x in search.extremes[1:]]
-    configs = [
-        resolve(part.agent, part.task, preset=preset, flags=flags | first | changes)
-        for changes in [{}, *others]
-    ]
-    for config in configs:
-        [run] = list_runs(with_teacher(config, is_trusted=True).updated(seeds=1))
-        check(run.agent, run.env)
-        if task_settings(config) != task_settings(configs[0]):
-            raise BadInput("A setting that changes the task cannot be searched.")
-    if metric not in (figures := figure_names(run.env)):
+    config, env = checked(part, first)
+    if metric not in (figures := figure_names(env)):
         raise unknown("metric", metric, figures)
-    return configs[0]
+    for name, search in part.searches.items():
+        for value in search.extremes[1:]:
+            if task_settings(checked(part, first | {name: value})[0]) != task_settings(config):
+                raise BadInput(f"{name} changes the task, so it cannot be searched.")
+    return task_settings(config)
 
 
 def _check_trust(tables: list[dict[str, Any]], trusted: Collection[str]) -> None:

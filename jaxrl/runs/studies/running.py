@@ -115,7 +115,11 @@ class Study:
         return comparison
 
 
-_WRITTEN = ("tuning", "final", "results.md", "settings.md", "trials.csv")
+_WRITTEN = (
+    *("tuning", "final", "jobs", "results.md", "results.json", "settings.md", "trials.csv"),
+    *(f"{name}.tex" for name in ("tasks", "overall", "settings")),
+    *(f"{name}.{kind}" for name in ("comparison", "curves", "profiles") for kind in ("pdf", "png")),
+)
 
 
 def _changes(old: Any, new: Any, name: str = "") -> Iterator[str]:

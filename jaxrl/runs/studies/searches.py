@@ -1,5 +1,6 @@
 """What a study may try for a setting, and Optuna's proposals for the next trials."""
 
+import itertools
 import math
 import typing
 import warnings
@@ -39,6 +40,15 @@ def read_search(setting: Setting, given: Any) -> Search:
     if low is None or high is None or not (0 if log else -math.inf) < low < high:
         raise BadInput(f"search.{name} needs low below high, and with log = true, low above 0.")
     return Search([low, high], True, log)
+
+
+def grid(searches: Mapping[str, Search], most: int) -> list[Proposal] | None:
+    """Every combination, if all searches are lists and there are at most so many."""
+    counts = [math.inf if each.is_range else len(each.extremes) for each in searches.values()]
+    if math.prod(counts) > most:
+        return None
+    rows = itertools.product(*(range(len(each.extremes)) for each in searches.values()))
+    return [dict(zip(searches, row, strict=True)) for row in rows if row]
 
 
 def propose(

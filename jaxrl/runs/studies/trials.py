@@ -18,8 +18,8 @@ from jaxrl.runs.output.methods import read_variants
 from jaxrl.runs.output.scores import read_finals
 from jaxrl.runs.store.folder import Folder, write_json
 from jaxrl.runs.store.summary import read_summary
-from jaxrl.runs.studies.design import FIRST_SEED, Budget, Part
-from jaxrl.runs.studies.searches import Proposal, propose
+from jaxrl.runs.studies.design import FIRST_SEED, Budget, Part, checked
+from jaxrl.runs.studies.searches import Proposal, grid, propose
 
 _LOG_ROWS = 10  # of a trial
 
@@ -36,23 +36,19 @@ def train(part: Part, budget: Budget, out: Path, quiet: bool) -> list[Trial]:
     """Does whatever is still to do, and returns the trials."""
     proposals: list[Proposal] = []
     trials: list[Trial] = []
-    for batch, start in enumerate(
-        range(0, budget.trials * bool(part.searches), budget.parallel_trials)
-    ):
+    whole = grid(part.searches, budget.trials)
+    total = budget.trials if whole is None else len(whole)
+    for batch, start in enumerate(range(0, total, budget.parallel_trials)):
         folder = Folder(out / "tuning" / part.path / f"batch-{batch}")
-        count = min(budget.parallel_trials, budget.trials - start)
+        end = min(start + budget.parallel_trials, total)
         done = [(each, trial.score) for each, trial in zip(proposals, trials, strict=True)]
-        proposals += (new := _proposals(part, done, count, folder.path.with_suffix(".json")))
-        sweep = {name: [x.value(each[name]) for each in new] for name, x in part.searches.items()}
-        rows = {
-            "log_every": -(-int(float(part.settings["steps"])) // _LOG_ROWS),
-            "tensorboard": False,
-        }
-        settings = rows | part.settings | {"sweep": sweep, "zip_sweep": True}
-        if not is_over(folder, count * budget.tuning_seeds):
-            _say(quiet, part, f"trials {start + 1} to {start + count} of {budget.trials}")
-            _finish(part, folder, settings | {"seed": 0, "seeds": budget.tuning_seeds}, quiet)
-        trials += _scored(folder, budget, sweep)
+        stored = folder.path.with_suffix(".json")
+        proposals += whole[start:end] if whole else _proposals(part, done, end - start, stored)
+        new = [
+            {k: x.value(each[k]) for k, x in part.searches.items()} for each in proposals[start:]
+        ]
+        title = f"trials {start + 1} to {end} of {total}"
+        trials += _batch(part, budget, folder, new, trials, None if quiet else title)
     folder = Folder(out / "final" / part.path)
     if not is_over(folder, budget.seeds):
         _say(quiet, part, f"{budget.seeds} fresh seeds")
@@ -63,6 +59,38 @@ def train(part: Part, budget: Budget, out: Path, quiet: bool) -> list[Trial]:
 
 def winner(trials: list[Trial]) -> dict[str, Any]:
     return max(trials, key=lambda trial: trial[:2]).settings if trials else {}
+
+
+def _batch(
+    part: Part,
+    budget: Budget,
+    folder: Folder,
+    proposed: list[dict[str, Any]],
+    earlier: list[Trial],
+    title: str | None,
+) -> list[Trial]:
+    """Trains the settings that are new. Those that cannot be trained count as the worst."""
+    known, new = {repr(trial.settings): trial for trial in earlier}, []
+    for values in proposed:
+        if repr(values) not in known:
+            known[repr(values)] = Trial(-math.inf, -math.inf, values)
+            try:
+                checked(part, values)
+                new.append(values)
+            except BadInput as error:
+                warn(f"{part.method} on {part.task}: {values} counts as the worst trial. {error}")
+    if new and not is_over(folder, len(new) * budget.tuning_seeds):
+        _say(title is None, part, str(title))
+        sweep = {name: [values[name] for values in new] for name in part.searches}
+        logs = {
+            "log_every": -(-int(float(part.settings["steps"])) // _LOG_ROWS),
+            "tensorboard": False,
+        }
+        own = {"sweep": sweep, "zip_sweep": True, "seed": 0, "seeds": budget.tuning_seeds}
+        _finish(part, folder, logs | part.settings | own, title is None)
+    for values, (score, curve) in zip(new, _scores(folder, budget) if new else [], strict=True):
+        known[repr(values)] = Trial(score, curve, values)
+    return [known[repr(values)] for values in proposed]
 
 
 def _proposals(part: Part, done: Any, count: int, path: Path) -> list[Proposal]:
@@ -96,7 +124,8 @@ def _finish(part: Part, folder: Folder, settings: dict[str, Any], quiet: bool) -
         raise KeyboardInterrupt
 
 
-def _scored(folder: Folder, budget: Budget, sweep: dict[str, list[Any]]) -> list[Trial]:
+def _scores(folder: Folder, budget: Budget) -> list[list[float]]:
+    """The `score` and the `curve` of each trial in a batch."""
     evaluation = "eval_greedy" if budget.greedy else "eval"
     variants = read_variants(None, folder, warn)
     finals = [x for variant in variants for x in read_finals(variant, evaluation, budget.metric)]
@@ -106,11 +135,7 @@ def _scored(folder: Folder, budget: Budget, sweep: dict[str, list[Any]]) -> list
         (final.score, np.nanmean(curve) if len(curve) else -math.inf)
         for final, curve in zip(finals, curves, strict=True)
     ]
-    means = np.array(figures, float).reshape(-1, budget.tuning_seeds, 2).mean(1).tolist()
-    return [
-        Trial(score, curve, {name: values[number] for name, values in sweep.items()})
-        for number, (score, curve) in enumerate(means)
-    ]
+    return np.array(figures, float).reshape(-1, budget.tuning_seeds, 2).mean(1).tolist()
 
 
 def _say(quiet: bool, part: Part, text: str) -> None:
