@@ -1,8 +1,11 @@
 """`make_env` makes an environment from a name, a factory or another library's environment."""
 
+import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
+import json
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -55,10 +58,11 @@ def make_env(source: Any, /, **options: Any) -> Env:
     """
     options = {name.replace("-", "_"): value for name, value in options.items()}
     env = _made(source, dict(options))
-    is_plain = not any(callable(x) or isinstance(x, jax.Array) for x in jax.tree.leaves(options))
-    if isinstance(source, str) and is_plain and id(env) not in _recipes:
-        _recipes[id(env)] = source, options
-        weakref.finalize(env, _recipes.pop, id(env))
+    if isinstance(source, str) and id(env) not in _recipes:
+        with contextlib.suppress(TypeError, ValueError):  # an option that has no form as text
+            json.dumps(options)
+            _recipes[id(env)] = source, copy.deepcopy(options)
+            weakref.finalize(env, _recipes.pop, id(env))
     return env
 
 

@@ -275,7 +275,7 @@ def test_unsuitable_environments_are_refused():
         check(jaxrl.agents.A2C(), team)
     with pytest.raises(BadInput, match="ppo or a2c"):
         check(AGENT, Alone())
-    with pytest.raises(BadInput, match="into 21 rows"):
+    with pytest.raises(BadInput, match="into 21 time steps"):
         check(AGENT.replace(rollout_length=20), team)
     with pytest.raises(BadInput, match="finite"):
         AGENT.check(dataclasses.replace(SPEC, action=spaces.Box((2,))))

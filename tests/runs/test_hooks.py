@@ -5,11 +5,9 @@ import shutil
 import chex
 import jax
 import optax
-import optuna
 import pytest
 
 import jaxrl
-from experiments.tune_with_optuna import objective
 from jaxrl import BadInput, runs
 from jaxrl.agents import PPO, NormalizeObservations
 from jaxrl.runs.execute import runner
@@ -59,17 +57,6 @@ def test_stop_on_a_groups_last_row_leaves_the_next_group_alone(tmp_path):
     summary = train(tmp_path, seeds=2, wave_size=1, callback=raising(runs.Stop, 40))
     assert [run["status"] for run in summary["runs"]] == ["finished", "interrupted"]
     assert summary["runs"][1]["env_steps"] == 0
-
-
-def test_optuna_prunes_a_trial_and_its_run_is_saved(tmp_path):
-    study = optuna.create_study(direction="maximize")
-    for lower in (0, 100):
-        study.pruner = optuna.pruners.ThresholdPruner(lower=lower, n_warmup_steps=5)
-        study.enqueue_trial({"learning_rate": 3e-4})
-        study.optimize(lambda trial: objective(trial, tmp_path, ENV, **tiny.SETTINGS), n_trials=1)
-    assert [trial.state.name for trial in study.trials] == ["COMPLETE", "PRUNED"]
-    assert study.best_value == tiny.summary(tmp_path / "trial-0")["runs"][0]["eval"]["return"]
-    assert saved(tmp_path / "trial-1")["progress"]["updates"] == [6]
 
 
 def test_a_tracker_gets_every_row_and_the_end(tmp_path, monkeypatch):

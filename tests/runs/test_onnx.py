@@ -86,6 +86,7 @@ def test_the_file_acts_as_the_policy_does(case, tmp_path):
         for found, wanted in zip(actions, expected.values(), strict=True):
             np.testing.assert_allclose(found, wanted, atol=1e-5)
     assert "obs.privileged" not in inputs
+    assert jax.numpy.cumsum(np.ones(2), 0).tolist() == [1, 2]  # the converter replaces it
 
 
 def test_the_metadata_has_code_that_runs_without_jax(finished, tmp_path):

@@ -10,6 +10,7 @@ import jaxrl
 from jaxrl import BadInput, Policy, runs
 from jaxrl.agents import PPO, PQN, SAC, Feudal, NormalizeObservations, NormalizeRewards
 from jaxrl.cli import main
+from jaxrl.envs.registry import recipe_of
 from jaxrl.spaces import MultiDiscrete
 from jaxrl.training.stacking import select
 from tests import tiny
@@ -223,6 +224,12 @@ def test_a_saved_state_is_a_run_folder_like_any_other(pendulum, tmp_path, capsys
     assert tiny.rows(folder)[-1]["update"] == "3"
     with pytest.raises(BadInput, match="holds a run already"):
         runs.save(agent, pendulum.state, env, folder)
+
+
+def test_an_environment_is_known_by_name_only_if_its_options_are_plain():
+    named, other = (jaxrl.make_env("Pendulum-v1", g=g) for g in (9.0, np.float32(9)))
+    assert recipe_of(named) == ("Pendulum-v1", {"g": 9.0})
+    assert recipe_of(other)[0] is other
 
 
 def test_seeds_from_vmap_are_saved_together_and_a_wrong_agent_is_refused(tmp_path):

@@ -104,7 +104,8 @@ class Config:
     def to_toml(self) -> str:
         secret = naming.own_text_defaults(type(self.prototype), self.values)
         names = flat_names(type(self.prototype))
-        unset = [names[name] for name in RARE if not self.values[names[name]]]
+        # Where the agent has a setting of that name too, the prefixed key shows which is whose.
+        unset = [name for name in RARE if names[name] == name and not self.values[name]]
         left_out = {*_unused(self.values, self.sweep), *secret, *unset}
         values = {name: value for name, value in self.values.items() if name not in left_out}
         tables = {"env_options": self.env_options, "env_defaults": self.env_defaults}

@@ -66,7 +66,6 @@ class Graph:
 
     def converted(self, usage: str) -> Any:
         """The `onnx.ModelProto`. `usage` goes into its metadata."""
-        import jax2onnx
         import onnx
 
         # jax2onnx replaces JAX's and flax's functions while it traces. Tracing beforehand keeps
@@ -84,7 +83,9 @@ class Graph:
 
         batched = [jax.ShapeDtypeStruct(("batch", *x.shape), x.dtype) for x in self.inputs.values()]
         names: Any = {"input_names": list(self.inputs), "output_names": self.outputs}
-        with _unconvertible():
+        with _unconvertible(), _keeping_jax():
+            import jax2onnx
+
             model: Any = jax2onnx.to_onnx(act, batched, model_name="policy", opset=OPSET, **names)
         model.producer_name, model.producer_version, model.doc_string = "jaxrl", __version__, usage
         shapes = {name: ["batch", *x.shape] for name, x in self.inputs.items()}
@@ -144,6 +145,18 @@ def _unconvertible() -> Iterator[None]:
             f"jax2onnx cannot convert this network ({str(error)[:200]}). Export it for JAX, with a "
             "name such as policy.jax."
         ) from error
+
+
+@contextlib.contextmanager
+def _keeping_jax() -> Iterator[None]:
+    """Puts JAX's functions back. jax2onnx 0.20 leaves its own `cumsum`, which takes no `axis` by
+    position, in place for the rest of the process."""
+    before = [(module, dict(vars(module))) for module in (jax, jnp, jax.lax, jax.nn, jax.random)]
+    try:
+        yield
+    finally:
+        for module, names in before:
+            vars(module).update(names)
 
 
 def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
