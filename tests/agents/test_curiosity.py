@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+from operator import itemgetter
 from typing import ClassVar
 
 import chex
@@ -13,6 +14,7 @@ import jaxrl
 from jaxrl import spaces
 from jaxrl.agents import A2C, Curious, NormalizeRewards
 from jaxrl.agents.curiosity.agent import Transitions
+from jaxrl.agents.curiosity.visits import Visits
 from jaxrl.errors import BadInput
 from jaxrl.learning.learner import Learner
 from jaxrl.runs.config.layers import resolve
@@ -41,6 +43,11 @@ class TestContract(Contract):
     )
     env = jaxrl.make_env("SparseGrid", size=2, max_steps=3, noise=1)
     changes: ClassVar = {"encoder": "identity"}
+
+
+class TestEpisodicContract(TestContract):
+    agent = TestContract.agent.replace(episodic=True, normalize_bonus=False)
+    env = jaxrl.make_env("SparseGrid", size=2, max_steps=3)
 
 
 class Witness(Learner):
@@ -110,6 +117,38 @@ def test_each_action_is_paid_the_old_modules_error_on_its_true_successor():
     assert metrics["curiosity_bonus"] == pytest.approx(bonus.sum() / 3, rel=1e-5)
     # The row that two windows share has the same bonus in both.
     assert learn(WITNESSED, state)[1]["steps"].reward[0, 0] == pytest.approx(bonus[-1], rel=1e-5)
+
+
+def test_the_episodic_bonus_is_the_relative_error_of_observations_that_are_new_in_the_episode():
+    agent, errors = WITNESSED.replace(episodic=True, reward_weight=0.0), naive_errors()
+    bonus = 0.5 * np.sqrt(errors / errors[[0, 1, 3]].mean()) * [1, 1, 0, 1]
+    state = jax.jit(lambda: agent.init(SPEC, KEY))()
+    np.testing.assert_allclose(learn(agent, state)[1]["steps"].reward[1:, 0], bonus, rtol=1e-5)
+    back = WINDOW.replace(steps=WINDOW.steps.replace(obs=OBS[[0, 1, 0, 3, 1]]))
+    paid = jax.jit(agent.learn, static_argnums=4)(state, back, KEY, 0.0, None)[1]["steps"].reward
+    np.testing.assert_array_equal(paid[1:, 0] > 0, [True, False, False, True])
+
+
+def test_visits_agree_with_a_set_for_each_episode_across_windows():
+    rng = np.random.default_rng(0)
+    obs = {
+        "x": rng.choice(np.float32([-0.0, 0.0, 0.5]), (41, 3, 2)),
+        "n": rng.integers(2, size=(41, 3)),
+    }
+    first = rng.random((41, 3)) < 0.1
+    expected = np.zeros_like(first)
+    for env in range(3):
+        seen = set()
+        for t in range(41):
+            seen, row = set() if first[t, env] else seen, (*obs["x"][t, env], obs["n"][t, env])
+            expected[t, env] = row not in seen
+            seen.add(row)
+    steps, visits = TimeStep(obs, first, first, first, first), Visits.create(3)
+    for t in range(0, 40, 4):
+        visits, new = jax.jit(Visits.record)(
+            visits, jax.tree.map(itemgetter(slice(t, t + 5)), steps)
+        )
+        np.testing.assert_array_equal(new, expected[t + 1 : t + 5])
 
 
 def test_the_bonus_is_normalised_over_valid_rows_and_the_sum_is_clipped():

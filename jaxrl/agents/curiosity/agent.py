@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxrl import losses, spaces
 from jaxrl.agents.curiosity.networks import CuriosityNetwork, Encoder, EncoderKind, Predictions
+from jaxrl.agents.curiosity.visits import Visits
 from jaxrl.errors import BadInput, check_divides
 from jaxrl.learning.fit import Model, fit
 from jaxrl.learning.learner import Learner, OptimizerName
@@ -53,6 +54,11 @@ class Curious(AgentWrapper):
     )
     reward_weight: float = traced(
         1.0, "The weight of the environment's reward; 0 is pure curiosity.", low=0
+    )
+    episodic: bool = static(
+        False,
+        "Give the bonus only for an observation that is new in its episode, and relative to the "
+        "rollout's mean error. This suits mazes that change with each episode.",
     )
     normalize_bonus: bool = static(
         False, "Divide the prediction error by its running standard deviation."
@@ -134,7 +140,8 @@ class Curious(AgentWrapper):
         own: PyTree = {"model": model, "errors": RunningMoments.create()}
         own[SCALES] = empty_scales(self.agent, spec)
         last_bonus = jnp.zeros(self.batch_shape(spec)[1], jnp.float32)
-        return self.outer(spec, self.agent.init(self.inner_spec(spec), key), own, last_bonus)
+        kept = (last_bonus, Visits.create(len(last_bonus))) if self.episodic else last_bonus
+        return self.outer(spec, self.agent.init(self.inner_spec(spec), key), own, kept)
 
     def learn(
         self,
@@ -153,10 +160,17 @@ class Curious(AgentWrapper):
         next_obs = jax.tree.map(lambda x: x[1:], obs)
         batch = Transitions(acted_on(obs), trajectory.action, next_obs, valid)
         bonus, errors = self.bonus(state, batch, axis_name)
+        if self.episodic:
+            last_bonus, visits = state.per_env["own"]
+            visits, is_new = visits.record(steps)
+            bonus *= is_new
+            kept: PyTree = bonus[-1], visits
+        else:
+            last_bonus, kept = state.per_env["own"], bonus[-1]
 
         # The first time step is the previous rollout's last. It gets the same bonus again, because
         # an agent with a replay buffer may store either copy.
-        paid = jnp.concatenate([state.per_env["own"][None], bonus])
+        paid = jnp.concatenate([last_bonus[None], bonus])
         earned = self.reward_weight * earned
         if EARNED in self.inner_spec(state.spec).constants:
             steps = steps.replace(labels=steps.labels | {EARNED: earned})
@@ -180,7 +194,7 @@ class Curious(AgentWrapper):
         own_metrics["bonus"] = masked_mean(bonus, valid, axis_name)
         metrics |= {f"curiosity_{name}": value for name, value in own_metrics.items()}
         own = {"model": model, "errors": errors, SCALES: scales}
-        return self.outer(state.spec, inner, own, bonus[-1]), metrics
+        return self.outer(state.spec, inner, own, kept), metrics
 
     def predict(self, spec: Spec, params: PyTree, batch: Transitions) -> Predictions:
         outputs: Any = self.network(spec).apply(
@@ -195,6 +209,9 @@ class Curious(AgentWrapper):
         own = state.shared["own"]
         _, predicted, next_features = self.predict(state.spec, own["model"].params, batch)
         errors = losses.curiosity_bonus(predicted, next_features, eta=1.0, mask=batch.valid)
+        if self.episodic:
+            mean = masked_mean(errors, batch.valid, axis_name)
+            errors = jnp.sqrt(errors / jnp.where(mean > 0, mean, 1))
         if not self.normalize_bonus:
             return self.bonus_weight * errors, own["errors"]
         moments = own["errors"].update(errors, batch.valid, axis_name)
