@@ -146,6 +146,30 @@ def test_a_setting_is_trained_once_and_one_that_is_refused_is_the_worst(tmp_path
     assert [x.score for x in trials.train(listed, Budget(), tmp_path / "other", True)] == [1, 2]
 
 
+def test_the_earlier_stages_of_an_agent_count_towards_the_budget(tmp_path):
+    agent, env = "tests.runs.test_budget:Counting", "tests.runs.test_budget:Short"
+    text = f"""
+    tasks = ["{env}"]
+    steps = 36
+    seeds = 1
+    devices = 1
+    methods.Plain = {{ agent = "{agent}" }}
+    methods.Staged = {{ agent = "{agent}", first_stage = 12 }}
+    """
+
+    def study(text):
+        (file := tmp_path / "study.toml").write_text(text)
+        return runs.study(file, tmp_path / "out", trusted=[agent, env])
+
+    with pytest.raises(BadInput, match="earlier stages take 36 steps of the 36"):
+        study(text.replace("12", "36"))
+    with pytest.raises(BadInput, match="first_stage changes the number of steps"):
+        study(text.replace("first_stage = 12", "search.first_stage = [6, 12]"))
+    assert "Unequal" not in str(study(text).notes)
+    steps = [tiny.rows(folder)[-1]["env_steps"] for folder in tmp_path.glob("out/final/*/*")]
+    assert steps == ["36", "36"]
+
+
 def test_a_study_overwrites_no_file_of_the_users(file, done, tmp_path):
     for written in {x.name for x in done.iterdir()} - {"study.lock.toml"}:
         (tmp_path / written).touch()

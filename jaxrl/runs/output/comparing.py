@@ -21,6 +21,7 @@ from jaxrl.runs.output.methods import (
 from jaxrl.runs.output.plotting import Line, draw_lines
 from jaxrl.runs.output.scores import (
     Cells,
+    Final,
     Reference,
     check_same_cut,
     observed_range,
@@ -170,6 +171,14 @@ def _shared_tasks(
     return [task for task in tasks if not missing[task]]
 
 
+def _budget(final: Final) -> float:
+    """Returns a run's steps. The setting `steps` leaves out the stages before the last."""
+    run = final.run
+    if run.entry and any(float(row.get("stage") or 0) for row in run.rows[-1:]):
+        return run.entry["env_steps"]
+    return float(final.variant.settings["steps"])
+
+
 def _doubts(cells: Cells, tasks: list[str]) -> list[str]:
     """Returns notes on anything that makes the comparison unfair or the intervals unreliable."""
     notes, unequal = [], []
@@ -178,9 +187,9 @@ def _doubts(cells: Cells, tasks: list[str]) -> list[str]:
         idle = [m for m, x in settings.items() if x["count_idle_steps"] == "true"]
         if 0 < len(idle) < len(settings):
             unequal.append(f"on {task}, only {', '.join(idle)} counted idle steps")
-        budgets = [(float(x["steps"]), m) for m, x in settings.items()]
+        budgets = [(_budget(cells[method, task][0]), method) for method in settings]
         (least, poorest), (most, richest) = min(budgets), max(budgets)
-        if least < most:
+        if least < 0.99 * most:  # each stage is rounded to whole updates
             unequal.append(f"on {task}, {richest} had {most:,.0f} steps and {poorest} {least:,.0f}")
     if unequal:
         notes.append(f"Unequal budgets: {'; '.join(unequal)}.")

@@ -80,8 +80,10 @@ def read_design(table: Mapping[str, Any], trusted: Collection[str]) -> Design:
         for index, (name, method) in enumerate(methods.items()):
             path = f"{_folder(index, name)}/{_folder(number, str(task.get('env')))}"
             try:
-                parts.append(part := _part(name, method, shared, task, path))
-                found[name] = part.task, _task_settings(part, budget.metric)
+                part = _part(name, method, shared, task, path)
+                config = _checked_config(part, budget.metric)
+                parts.append(_within_budget(part, config))
+                found[name] = part.task, task_settings(config)
             except BadInput as error:
                 raise BadInput(f"Method {name!r} on {task.get('env')}: {error}") from None
         first, own = next(iter(found.items()))
@@ -138,22 +140,43 @@ def checked(part: Part, values: Mapping[str, Any]) -> tuple[Config, Env]:
     flags = part.settings | dict(values)
     preset = flags.pop("preset", None)
     config = with_network_settings(resolve(part.agent, part.task, preset=preset, flags=flags))
-    [run] = list_runs(with_teacher(config, is_trusted=True).updated(seeds=1))
+    config = with_teacher(config, is_trusted=True)
+    [run] = list_runs(config.updated(seeds=1))
     check(run.agent, run.env)
     return config, run.env
 
 
-def _task_settings(part: Part, metric: str) -> dict[str, str]:
-    """Checks the ends of each range and each choice, and gives the settings of their one task."""
+def _checked_config(part: Part, metric: str) -> Config:
+    """Checks the ends of each range and each choice, and returns the config of the first."""
     first = {name: search.extremes[0] for name, search in part.searches.items()}
     config, env = checked(part, first)
     if metric not in (figures := figure_names(env)):
         raise unknown("metric", metric, figures)
     for name, search in part.searches.items():
         for value in search.extremes[1:]:
-            if task_settings(checked(part, first | {name: value})[0]) != task_settings(config):
+            other = checked(part, first | {name: value})[0]
+            if task_settings(other) != task_settings(config):
                 raise BadInput(f"{name} changes the task, so it cannot be searched.")
-    return task_settings(config)
+            if _earlier_steps(other) != _earlier_steps(config):
+                raise BadInput(f"{name} changes the number of steps, so it cannot be searched.")
+    return config
+
+
+def _within_budget(part: Part, config: Config) -> Part:
+    """Takes the stages before the last out of the budget, since `steps` is the last one's."""
+    earlier, steps = _earlier_steps(config), config.run.steps
+    if earlier >= steps:
+        raise BadInput(
+            f"Its earlier stages take {earlier:,} steps of the {steps:,}. Shorten them, or raise "
+            "steps."
+        )
+    return part._replace(settings=part.settings | {"steps": steps - earlier})
+
+
+def _earlier_steps(config: Config) -> int:
+    if config.run.reuse is not None or config.run.init_from is not None:
+        return 0
+    return sum(stage.steps for stage in config.make_agent({}).stages(config.run.steps)[:-1])
 
 
 def _check_trust(tables: list[dict[str, Any]], trusted: Collection[str]) -> None:

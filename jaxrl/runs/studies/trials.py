@@ -83,7 +83,7 @@ def _batch(
         _say(title is None, part, str(title))
         sweep = {name: [values[name] for values in new] for name in part.searches}
         logs = {
-            "log_every": -(-int(float(part.settings["steps"])) // _LOG_ROWS),
+            "log_every": -(-part.settings["steps"] // _LOG_ROWS),
             "tensorboard": False,
         }
         own = {"sweep": sweep, "zip_sweep": True, "seed": 0, "seeds": budget.tuning_seeds}
