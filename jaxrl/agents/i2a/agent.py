@@ -103,6 +103,7 @@ class I2A(Learner):
     model_learning_rate: float | None = traced(
         None, "The environment model's learning rate. With none, it uses learning_rate.", low=0
     )
+    model_optimizer: OptimizerName = static("adam", "The environment model's optimiser.")
     model_channels: int = inherited(ModelFitting, "channels", 64)
     model_blocks: int = inherited(ModelFitting, "blocks", 2)
     model_wide_kernel: int = inherited(ModelFitting, "wide_kernel", 10)
@@ -296,7 +297,7 @@ class I2A(Learner):
         return RolloutPolicy(_actions(spec), self.trunk_channels, self.hidden_sizes, self.precision)
 
     def distillation_optimizer(self, progress: ArrayLike = 0.0) -> optax.GradientTransformation:
-        return Learner(**self._adam(self.distillation_learning_rate)).make_optimizer(progress)
+        return Learner(**self._rate(self.distillation_learning_rate)).make_optimizer(progress)
 
     def outlook_spec(self, spec: Spec) -> Spec:
         """The environment as the actor-critic sees it."""
@@ -319,7 +320,8 @@ class I2A(Learner):
     def fitting(self) -> ModelFitting:
         """Builds the agent of the second stage, which contains the first stage's baseline."""
         return ModelFitting(
-            **self._adam(self.model_learning_rate),
+            **self._rate(self.model_learning_rate),
+            optimizer=self.model_optimizer,
             num_envs=self.num_envs,
             rollout_length=self.model_rollout_length,
             precision=self.precision,
@@ -344,7 +346,7 @@ class I2A(Learner):
         common["scale_observations"] = False  # frames have the palette's colours, from 0 to 1
         return _InnerA2C(**common, shared_network=True, **others, owner=self)
 
-    def _adam(self, rate: float | None) -> dict[str, Any]:
+    def _rate(self, rate: float | None) -> dict[str, Any]:
         rate = self.learning_rate if rate is None else rate
         return {"learning_rate": rate, "anneal_learning_rate": self.anneal_learning_rate}
 
