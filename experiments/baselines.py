@@ -36,7 +36,7 @@ if __name__ == "__main__":
     parser.add_argument("--envs", nargs="+", choices=sorted({env for _, env in SEEDS}))
     parser.add_argument("--runs", type=Path, default=Path("runs/baselines"))
     options = parser.parse_args()
-    trials = Trials("baselines", options.runs, metrics=())
+    trials = Trials("baselines", options.runs)
     for (method, env), seeds in SEEDS.items():
         if method in options.methods and env in (options.envs or [env]):
             trials.fill(env, method, seeds, extra=greedy, devices=1, **METHODS[method])

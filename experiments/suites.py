@@ -50,7 +50,7 @@ ENVS, STEPS, PAIRS = 64, 128, 9
 
 def scores(name: str, options: argparse.Namespace) -> None:
     figure, methods, seeds = TASKS[name]
-    trials = Trials("suites", options.runs, metrics=())
+    trials = Trials("suites", options.runs)
     run = {"devices": 1} | (
         {"steps": BUDGETS[name], "eval_episodes": 32} if name in BUDGETS else {}
     )

@@ -16,25 +16,20 @@ from tables import RESULTS, Row, read, replace_rows
 
 import jaxrl
 from jaxrl.runs.output.aggregates import interquartile_mean
-from jaxrl.runs.store.metrics import read_metrics
 
 FIRST_SEED = 100  # lower ones are for tuning
 _KEY = ("env", "method", "seed")
-_THINNING = 3  # a stored curve has every third row of the log
 
 
 @dataclasses.dataclass
 class Trials:
-    """NAME.csv has each seed's final evaluation, and NAME_curves.csv its `metrics` over time."""
+    """NAME.csv has each seed's final evaluation."""
 
     name: str
     runs: Path  # where the run folders go
-    metrics: tuple[str, ...] = ("episode_return",)
     results: Path = RESULTS
-    first_seed: int = FIRST_SEED
 
-    def folder(self, env: str, method: str, seed: int | None = None) -> Path:
-        seed = seed or self.first_seed
+    def folder(self, env: str, method: str, seed: int) -> Path:
         return self.runs / env.replace(":", "-") / method.replace(" ", "-") / str(seed)
 
     def fill(
@@ -44,38 +39,20 @@ class Trials:
         seeds: int,
         agent: Any,
         extra: Callable[[Path], Row] = lambda folder: {},
-        source: str | None = None,
         **settings: Any,
     ) -> None:
-        """Trains the missing seeds. `extra` reads more figures from a finished run, and
-        `source` is the environment to train on, if it is not the one that `env` names."""
+        """Trains the missing seeds. `extra` reads more figures from a finished run."""
         stored = {int(row["seed"]) for row in self.rows(env, method)}
-        for seed in sorted({*range(self.first_seed, self.first_seed + seeds)} - stored):
+        for seed in sorted({*range(FIRST_SEED, FIRST_SEED + seeds)} - stored):
             folder = self.folder(env, method, seed)
             place = {"env": env, "method": method, "seed": seed}
-            run, seconds = _finish(folder, agent, source or env, seed=seed, **settings)
-            log = read_metrics(folder / "metrics.csv")[1][::-_THINNING][::-1]
-            points = [
-                {"env_steps": row["env_steps"]} | {x: row[x] for x in self.metrics if row.get(x)}
-                for row in log
-            ]
-            # Of the metrics, those that no evaluation reports count as they were last logged.
-            last = {x: value for x, value in points[-1].items() if not x.startswith("episode_")}
-            scores = last | {"cpu_seconds": seconds} | run["eval"] | extra(folder)
-            if self.metrics:
-                replace_rows(self._path("_curves"), [place | _short(x) for x in points], _KEY)
+            run, seconds = _finish(folder, agent, env, seed=seed, **settings)
+            scores = {"env_steps": run["env_steps"], "cpu_seconds": seconds} | run["eval"]
+            scores |= extra(folder)
             replace_rows(self._path(), [place | _short(scores)], _KEY)
 
-    def rows(self, env: str, method: str, suffix: str = "") -> list[Row]:
-        return [x for x in read(self._path(suffix)) if (x["env"], x["method"]) == (env, method)]
-
-    def curves(self, env: str, method: str, metric: str) -> list[np.ndarray]:
-        """[points, 2] for each seed: the steps and the metric."""
-        found: dict[str, list[tuple[str, str]]] = {}
-        for row in self.rows(env, method, "_curves"):
-            if np.isfinite(float(row.get(metric) or "nan")):  # NaN before any episode has ended
-                found.setdefault(row["seed"], []).append((row["env_steps"], row[metric]))
-        return [np.array(points, float) for points in found.values()]
+    def rows(self, env: str, method: str) -> list[Row]:
+        return [x for x in read(self._path()) if (x["env"], x["method"]) == (env, method)]
 
     def report(self, env: str, methods: Iterable[str], *figures: str) -> None:
         """Prints each figure's interquartile mean, its 95% interval, the median and the range."""
@@ -89,8 +66,8 @@ class Trials:
                         f"to {max(values):.4g}, {len(values)} seeds"
                     )
 
-    def _path(self, suffix: str = "") -> Path:
-        return self.results / f"{self.name}{suffix}.csv"
+    def _path(self) -> Path:
+        return self.results / f"{self.name}.csv"
 
 
 def _finish(folder: Path, agent: Any, env: str, **settings: Any) -> tuple[Row, int | str]:

@@ -77,11 +77,6 @@ def draw_own_curve(folder: Folder) -> None:
     draw_lines([line for line in lines if line.curves], column, folder.curve)
 
 
-def draw(groups: dict[str, list[Curve]], metric: str, out: Path) -> None:
-    """Draws each labelled group of curves as a line and a band."""
-    draw_lines([Line("", label, {}, curves) for label, curves in groups.items()], metric, out)
-
-
 def _line_names(tasks: dict[Variant, str]) -> dict[Variant, str]:
     """Names lines by folder, or by method if there are several tasks, so each keeps one colour."""
     paths = {each: each.results.folder.path for each in tasks}
