@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from jaxrl.runs import Policy, load
     from jaxrl.training import evaluate, init, iterate, train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BadInput",
     "Policy",
