@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from jaxrl.cli import main
 from tests import test_docs
-from tests.test_docs import commands, examples
+from tests.test_docs import commands, examples, shortened
 
 PAGES = sorted(Path(__file__).with_name("manual").glob("*.md"))
 
@@ -28,4 +29,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 @pytest.mark.learning
 @changed(commands)
 def test_commands_run(page, tmp_path, monkeypatch):
+    if page.name == "results.md":  # it reads a run that an earlier page trained
+        out = str(tmp_path / "runs" / "cartpole")
+        assert main(shortened("train", "ppo", "--env", "CartPole-v1", "--out", out)) == 0
     test_docs.test_commands_run(page, tmp_path, monkeypatch)
