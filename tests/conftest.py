@@ -38,10 +38,20 @@ def _free_compiled_programs():
     jax.clear_caches()
 
 
+_AGENTS_BESIDE_PPO = (
+    *("a2c", "impala", "pqn", "sac", "bc", "dagger"),
+    *("curiosity", "feudal", "ic3net", "i2a", "unreal", "librarian"),
+)
 # Markers that go by a test's place, or by a name that it inherits.
 _MARKED = {
     "suites": ("tests/suites/",),
     "learning": ("::test_it_learns_the_best_action",),
+    "slow": (
+        *(f"test_{agent}.py::Test" for agent in _AGENTS_BESIDE_PPO),
+        *("test_open.py", "test_stored_runs.py", "test_machine.py", "test_launches.py"),
+        *("test_processes.py", "test_simulator_lives.py", "test_gymnasium_habits.py"),
+        *("test_compilation_cache.py", "::test_interrupting_every_stage"),
+    ),
     "quick": (
         *("jaxrl/", "tests/losses/", "tests/learning/", "tests/envs/tasks/", "test_distributions"),
         *("test_settings.py", "test_config.py", "test_schema.py"),
