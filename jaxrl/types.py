@@ -377,7 +377,7 @@ class Agent(Settings):
         raise NotImplementedError
 
     def stages(self, steps: int) -> "list[Stage]":
-        """Splits a run of `steps` steps into stages. The last stage trains this agent itself."""
+        """Returns a run's stages. The last trains this agent itself, for `steps` steps."""
         return [Stage("train", self, steps)]
 
 

@@ -62,6 +62,11 @@ class NormalizeObservations(AgentWrapper):
             )
         if not self.delegates:
             _refuse_replay(self.agent, self.switch, "scale_observations")
+            if getattr(self.agent, "episodic", False):
+                raise BadInput(
+                    "With normalize_observations, the episodic bonus would not recognise an "
+                    "observation from an earlier rollout. Use scale_observations."
+                )
 
     def inner_spec(self, spec: Spec) -> Spec:
         if self.delegates:

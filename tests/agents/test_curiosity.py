@@ -12,7 +12,7 @@ import pytest
 
 import jaxrl
 from jaxrl import spaces
-from jaxrl.agents import A2C, Curious, NormalizeRewards
+from jaxrl.agents import A2C, Curious, NormalizeObservations, NormalizeRewards
 from jaxrl.agents.curiosity.agent import Transitions
 from jaxrl.agents.curiosity.visits import Visits
 from jaxrl.errors import BadInput
@@ -127,6 +127,13 @@ def test_the_episodic_bonus_is_the_relative_error_of_observations_that_are_new_i
     back = WINDOW.replace(steps=WINDOW.steps.replace(obs=OBS[[0, 1, 0, 3, 1]]))
     paid = jax.jit(agent.learn, static_argnums=4)(state, back, KEY, 0.0, None)[1]["steps"].reward
     np.testing.assert_array_equal(paid[1:, 0] > 0, [True, False, False, True])
+
+
+def test_the_episodic_bonus_refuses_observations_whose_scale_drifts():
+    agent = Curious(A2C(scale_observations=False), episodic=True)
+    with pytest.raises(BadInput, match="episodic bonus would not recognise"):
+        NormalizeObservations(NormalizeRewards(agent)).check(SPEC)
+    NormalizeObservations(Curious(A2C(), episodic=True)).check(SPEC)
 
 
 def test_visits_agree_with_a_set_for_each_episode_across_windows():

@@ -23,6 +23,13 @@ def test_one_preset_restores_them(name):
     assert resolve(name, "Breakout-MinAtar", preset="0.2").make_agent({}) == agent
 
 
+def test_a_stored_config_does_not_gain_the_episodic_bonus_of_a_newer_preset():
+    env = "envpool:MiniGrid-KeyCorridorS4R3-v0"
+    file = {"format": 2, "curiosity": True}
+    assert resolve("ppo", env, flags={"curiosity": True}).make_agent({}).episodic
+    assert not resolve("ppo", env, file=file).make_agent({}).episodic
+
+
 def test_no_preset_leaves_the_defaults():
     assert resolve("ppo", "Breakout-MinAtar").make_agent({}) != AGENTS["ppo"]()
     assert resolve("ppo", "Breakout-MinAtar", preset="none").make_agent({}) == AGENTS["ppo"]()

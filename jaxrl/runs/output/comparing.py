@@ -187,7 +187,7 @@ def _doubts(cells: Cells, tasks: list[str]) -> list[str]:
         idle = [m for m, x in settings.items() if x["count_idle_steps"] == "true"]
         if 0 < len(idle) < len(settings):
             unequal.append(f"on {task}, only {', '.join(idle)} counted idle steps")
-        budgets = [(_budget(cells[method, task][0]), method) for method in settings]
+        budgets = [(max(map(_budget, cells[method, task])), method) for method in settings]
         (least, poorest), (most, richest) = min(budgets), max(budgets)
         if least < 0.99 * most:  # each stage is rounded to whole updates
             unequal.append(f"on {task}, {richest} had {most:,.0f} steps and {poorest} {least:,.0f}")

@@ -176,7 +176,8 @@ def _within_budget(part: Part, config: Config) -> Part:
 def _earlier_steps(config: Config) -> int:
     if config.run.reuse is not None or config.run.init_from is not None:
         return 0
-    return sum(stage.steps for stage in config.make_agent({}).stages(config.run.steps)[:-1])
+    steps = config.run.steps
+    return sum(stage.steps for stage in config.make_agent({}).stages(steps)) - steps
 
 
 def _check_trust(tables: list[dict[str, Any]], trusted: Collection[str]) -> None:
