@@ -111,7 +111,7 @@ if __name__ == "__main__":
     out = options.runs / options.name
     jaxrl.runs.study(STUDIES / f"{options.name}.toml", out, trusted=TRUSTED)
     shutil.copy(out / "results.json", RESULTS / f"{options.name}.json")
-    if (out / "tuning").exists():
+    if any(out.glob("tuning/*/*/batch-*")):
         shutil.copy(out / "trials.csv", RESULTS / f"{options.name}_trials.csv")
     shutil.copy(out / "curves.png", IMAGES / f"{options.name}.png")
     if options.name in tests:

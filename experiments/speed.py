@@ -20,7 +20,6 @@ AGENTS: list[tuple[str, str, dict[str, Any]]] = [
     ("feudal", "KeyDoor", {}),
     ("ic3net", "PredatorPrey-easy", {}),
     ("librarian", "ModuleLibrary-frozen", {}),
-    ("i2a", "MiniPacman-regular", {"preset": "small"}),
     ("unreal", "WordRoom", {}),
 ]
 GENERAL = [
