@@ -55,7 +55,7 @@ def auxiliary(out: Path) -> None:
     for folder in finals(out):
         name, runs = folder.parent.name, list(seeds(folder))
         reached = [x[x[:, 1] >= MARK, 0].min(initial=np.inf) for x in curves(folder, "success")]
-        print(f"{name}, steps to {MARK}: median {np.median(reached):,.0f} of {reached}")
+        print(f"{name}, steps to {MARK}: median {np.median(reached):,.0f} of {np.array(reached)}")
         show(f"{name} on held-out pairs", [means(*run, held_out)["success"] for run in runs])
         found = [means(*run, swapped) for run in runs]
         show(f"{name}, right touches when swapped", [x["success"] / x["touched"] for x in found])
