@@ -62,7 +62,7 @@ class NormalizeObservations(AgentWrapper):
             )
         if not self.delegates:
             _refuse_replay(self.agent, self.switch, "scale_observations")
-            if getattr(self.agent, "episodic", False):
+            if getattr(self.agent, "recognises_observations", False):
                 raise BadInput(
                     "With normalize_observations, the episodic bonus would not recognise an "
                     "observation from an earlier rollout. Use scale_observations."

@@ -18,6 +18,7 @@ from jaxrl.agents.curiosity.visits import Visits
 from jaxrl.errors import BadInput
 from jaxrl.learning.learner import Learner
 from jaxrl.runs.config.layers import resolve
+from jaxrl.settings import static
 from jaxrl.spaces import Box, Discrete, MultiDiscrete
 from jaxrl.testing import Contract
 from jaxrl.types import AgentState, Spec, TimeStep, Trajectory
@@ -134,6 +135,11 @@ def test_the_episodic_bonus_refuses_observations_whose_scale_drifts():
     with pytest.raises(BadInput, match="episodic bonus would not recognise"):
         NormalizeObservations(NormalizeRewards(agent)).check(SPEC)
     NormalizeObservations(Curious(A2C(), episodic=True)).check(SPEC)
+
+    class Mine(A2C):
+        episodic: bool = static(True, "It has nothing to do with the bonus.")
+
+    NormalizeObservations(Mine(scale_observations=False)).check(SPEC)
 
 
 def test_visits_agree_with_a_set_for_each_episode_across_windows():

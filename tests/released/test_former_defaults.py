@@ -17,7 +17,7 @@ FIXES = ("count_idle_steps", "predict_bonus")  # only a stored run keeps these
 @pytest.mark.parametrize("name", DEFAULTS)
 def test_one_preset_restores_them(name):
     agent = AGENTS[name](**presets.settings(name, "0.2"))
-    former = {k: x for k, x in former_settings(AGENTS[name]).items() if k not in FIXES}
+    former = {k: x for k, x in former_settings(AGENTS[name], {}).items() if k not in FIXES}
     expected = DEFAULTS[name] | former
     assert json.loads(json.dumps({key: getattr(agent, key) for key in expected})) == expected
     assert resolve(name, "Breakout-MinAtar", preset="0.2").make_agent({}) == agent

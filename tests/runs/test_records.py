@@ -42,6 +42,17 @@ def edit(folder, **changes):
     (folder / "config.toml").write_text(tomli_w.dumps(table | changes))
 
 
+def test_budgets_that_differ_by_one_step_are_noted(sweep, tmp_path):
+    other = shutil.copytree(sweep, tmp_path / "other")
+    for folder, steps in ((sweep, 1000), (other, 1001)):
+        summary = json.loads((folder / "summary.json").read_text())
+        for run in summary["runs"]:
+            run["steps"] = steps
+        (folder / "summary.json").write_text(json.dumps(summary))
+        edit(folder, steps=steps)
+    assert "1,001 steps" in " ".join(runs.compare([sweep, other]).notes)
+
+
 def test_a_group_that_an_extension_did_not_reach_keeps_its_budget(sweep):
     def stop(row):
         if row["run"] == 1:
@@ -106,7 +117,7 @@ def test_evaluations_with_different_cuts_are_not_compared(sweep, trained):
 
 
 def test_each_task_may_have_its_own_cut_and_the_format_is_no_setting(tmp_path):
-    former = former_settings(PPO)
+    former = former_settings(PPO, {})
     made_up(tmp_path / "a", [20], env="A", eval_max_length=50)
     made_up(tmp_path / "b", [30], env="B", format=2)
     made_up(tmp_path / "c", [40], env="B", seed=1, eval_max_length=100_000, format=3, **former)

@@ -103,6 +103,11 @@ class Curious(AgentWrapper):
         4, "The number of minibatches in each of the curiosity module's epochs.", low=1
     )
 
+    @property
+    def recognises_observations(self) -> bool:
+        """Whether it compares observations across rollouts, so that their scale must not drift."""
+        return self.episodic
+
     def check(self, spec: Spec, devices: int = 1) -> None:
         if spec.agents is not None:
             raise BadInput(

@@ -254,7 +254,7 @@ def migrated(table: dict[str, Any], path: str | Path) -> dict[str, Any]:
 def _with_former(table: dict[str, Any], agent: type) -> dict[str, Any]:
     """Adds the settings that formats 1 and 2 lacked, with values that reproduce their behaviour."""
     written = {name.replace("-", "_") for name in table}
-    former = format_2.former_settings(agent, is_curious=table.get("curiosity") is True)
+    former = format_2.former_settings(agent, table)
     return table | {k: x for k, x in former.items() if k not in written}
 
 

@@ -171,11 +171,14 @@ def _shared_tasks(
     return [task for task in tasks if not missing[task]]
 
 
+def _is_staged(final: Final) -> bool:
+    return any(float(row.get("stage") or 0) for row in final.run.rows[-1:])
+
+
 def _budget(final: Final) -> float:
     """Returns a run's steps. The setting `steps` leaves out the stages before the last."""
-    run = final.run
-    if run.entry and any(float(row.get("stage") or 0) for row in run.rows[-1:]):
-        return run.entry["env_steps"]
+    if final.run.entry and _is_staged(final):
+        return final.run.entry["env_steps"]
     return float(final.variant.settings["steps"])
 
 
@@ -189,7 +192,8 @@ def _doubts(cells: Cells, tasks: list[str]) -> list[str]:
             unequal.append(f"on {task}, only {', '.join(idle)} counted idle steps")
         budgets = [(max(map(_budget, cells[method, task])), method) for method in settings]
         (least, poorest), (most, richest) = min(budgets), max(budgets)
-        if least < 0.99 * most:  # each stage is rounded to whole updates
+        is_rounded = any(_is_staged(cells[method, task][0]) for method in settings)
+        if least < (0.99 if is_rounded else 1) * most:  # each stage takes whole updates
             unequal.append(f"on {task}, {richest} had {most:,.0f} steps and {poorest} {least:,.0f}")
     if unequal:
         notes.append(f"Unequal budgets: {'; '.join(unequal)}.")

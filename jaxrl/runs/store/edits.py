@@ -77,7 +77,7 @@ def _is_reordered(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 
 def flat_settings(table: Mapping[str, Any], agent: type[Agent]) -> dict[str, Any]:
     """Flattens a table from `read_config` into the settings of a run with this agent class."""
-    flat = format_2.former_settings(agent) if "format" in table else {}
+    flat = format_2.former_settings(agent, table) if "format" in table else {}
     for name, value in table.items():
         if not isinstance(value, dict):
             flat[name] = value

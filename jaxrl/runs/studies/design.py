@@ -152,12 +152,13 @@ def _checked_config(part: Part, metric: str) -> Config:
     config, env = checked(part, first)
     if metric not in (figures := figure_names(env)):
         raise unknown("metric", metric, figures)
+    task, earlier = task_settings(config), _earlier_steps(config)
     for name, search in part.searches.items():
         for value in search.extremes[1:]:
             other = checked(part, first | {name: value})[0]
-            if task_settings(other) != task_settings(config):
+            if task_settings(other) != task:
                 raise BadInput(f"{name} changes the task, so it cannot be searched.")
-            if _earlier_steps(other) != _earlier_steps(config):
+            if _earlier_steps(other) != earlier:
                 raise BadInput(f"{name} changes the number of steps, so it cannot be searched.")
     return config
 
