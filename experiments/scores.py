@@ -103,7 +103,7 @@ def rows_of(path: Path, env: str, method: str | None = None) -> list[Row]:
 
 def cell(rows: list[Row], policy: str = "greedy", spread: bool = False) -> str:
     """The median over seeds. It is exact in decimal, so every processor rounds it alike."""
-    if not (scores := sorted(Decimal(row[policy]) for row in rows)):
+    if not (scores := sorted(Decimal(row[policy]) + 0 for row in rows)):  # -0 + 0 is 0
         return ""
     middle = statistics.median(scores)
     digits = 0 if abs(middle) >= 200 else 1 if abs(middle) > 1 else 2

@@ -1,6 +1,6 @@
 """Stable-Baselines3's PPO with no tuning, on Gymnasium's version of the tasks in docs/scores.md.
 
-    pip install stable-baselines3 box2d "gymnasium[mujoco]"
+    pip install stable-baselines3 box2d pygame-ce "gymnasium[mujoco]"
     PYTHONPATH=experiments python experiments/peers/score_sb3.py [--seeds 1] [--envs CartPole-v1]
 
 Only the seeds that experiments/results/scores_sb3.csv lacks are trained.
