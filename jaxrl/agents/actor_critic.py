@@ -176,7 +176,10 @@ class Towers(PolicyLearner):
             name = "critic central" if self.has_central_critic else name
             raise BadInput(f"{name} needs a critic of its own. Turn shared_network off.")
         if spec.agents is not None and not isinstance(self.initial_memory(spec), Memory):
-            raise BadInput("On a team, give your own memory as core=, and keep initial_memory.")
+            raise BadInput(
+                "On a multi-agent task, do not override initial_memory. Pass your recurrent layer "
+                "as core= instead."
+            )
 
     def network(self, spec: Spec) -> ActorCriticNetwork:
         bounding = self.squash, self.precision, self.scale_actions

@@ -51,7 +51,8 @@ def advance(
     actors, trajectory = collected or collect(agent, env, state, progress, device)
     if agent.acts_with_lag and trajectory.acting_log_probs is None:
         raise BadInput(
-            "overlap needs the log-probabilities that our own `act` records. Turn it off."
+            "overlap needs the log-probabilities that the built-in `act` records, but this "
+            "agent's `act` does not record them. Turn overlap off."
         )
     learn_key = keys.branch(_update_key(state), Use.LEARN)
     agent_state, diagnostics = agent.learn(state.agent, trajectory, learn_key, progress, axis_name)

@@ -137,11 +137,11 @@ def test_a_bad_file_is_refused_before_a_folder_is_made(tmp_path, monkeypatch):
     monkeypatch.setattr(dataset, "MAX_BYTES", 10_000)
     messages = {
         "named": "no array obs",
-        "pickled": "no archive of numeric",
+        "pickled": "not an archive of numeric",
         "large": "over the limit",
     }
     for name, message in (
-        messages | {"damaged": "no archive", "text": "no archive", "absent": "No such file"}
+        messages | {"damaged": "not an archive", "text": "not an archive", "absent": "No such file"}
     ).items():
         with pytest.raises(BadInput, match=f"{name}.npz.*{message}"):
             runs.run("bc", "CartPole-v1", tmp_path / "run", dataset=tmp_path / f"{name}.npz")

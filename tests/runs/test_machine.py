@@ -178,7 +178,7 @@ def test_tuning_checks_sac_on_an_update_that_learns(monkeypatch):
         return contest.hold_contest(config, plan_trials(config), 4, 1)[0]
 
     assert [each.verdict for each in held()] == ["", "disagrees with the plain form"]
-    with pytest.raises(jaxrl.BadInput, match="No weight moves in the 8 steps"):
+    with pytest.raises(jaxrl.BadInput, match="No parameter changes in the 8 steps"):
         held(steps=8)
 
 

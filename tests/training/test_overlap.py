@@ -145,5 +145,5 @@ def test_an_own_act_is_refused():
         def act(self, state, memory, timestep, noise, greedy):
             return noise.argmax(), memory, noise.argmax()
 
-    with pytest.raises(jaxrl.BadInput, match="our own `act`"):
+    with pytest.raises(jaxrl.BadInput, match="the built-in `act`"):
         jaxrl.train(Acting(overlap=True), jaxrl.make_env("CartPole-v1"), KEY, 1)

@@ -23,8 +23,10 @@ class DAgger(Student):
     from the setting of that name.
     """
 
-    kept_windows: int = static(64, "How many of the latest batches stay to learn from.", low=1)
-    revisits: int = static(1, "Earlier batches that join each new one.", low=0, high=1000)
+    kept_windows: int = static(64, "The number of recent rollouts kept for replay.", low=1)
+    revisits: int = static(
+        1, "The number of earlier rollouts replayed in each update.", low=0, high=1000
+    )
     teacher: Any = opaque(None)
 
     def check(self, spec: Spec, devices: int = 1) -> None:

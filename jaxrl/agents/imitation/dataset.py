@@ -63,7 +63,7 @@ class Dataset:
             raise
         except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
             raise BadInput(
-                f"It is no archive of numeric arrays ({error}). Save it with "
+                f"It is not an archive of numeric arrays ({error}). Save it with "
                 "numpy.savez(path, obs=..., action=...), with rows of equal shape."
             ) from None
 

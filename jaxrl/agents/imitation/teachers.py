@@ -27,7 +27,10 @@ def labeller(teacher: Any, spec: Spec) -> Labeller:
     if hasattr(policy, "as_teacher"):
         actor = policy.as_teacher(spec)
         if actor.memory > MEMORY:
-            raise BadInput(f"The teacher's memory of {actor.memory} numbers is over {MEMORY}.")
+            raise BadInput(
+                f"The teacher's recurrent state has {actor.memory} numbers, but dagger supports at "
+                f"most {MEMORY}. Use a teacher with a smaller memory_size."
+            )
         return functools.partial(_by_policy, actor, spec)
     if not callable(teacher):
         raise BadInput(
@@ -79,7 +82,7 @@ def _for_rows(function: Callable[..., Any], spec: Spec) -> Callable[[Any, Array]
         known = np.isfinite(raw.agent_action(spec, actions, np)).reshape(len(valid), -1).all(1)
         if len(wrong := np.flatnonzero(np.asarray(valid) & ~known)):
             action = jax.tree.map(operator.itemgetter(wrong[0]), actions)
-            raise BadInput(f"The teacher gave {action}, which is no action of {spec.action}.")
+            raise BadInput(f"The teacher gave {action}, which is not in {spec.action}.")
         return actions
 
     if _is_written_in_jax(function, spec):

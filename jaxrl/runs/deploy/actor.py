@@ -78,16 +78,16 @@ def wrapped(actor: Actor, env: Env | None, reads_labels: bool) -> Actor:
         elif isinstance(layer, ActionRepeat):
             if reads_labels:
                 raise BadInput(
-                    "This agent acts on labels, which action_repeat joins over its steps. "
-                    "Export it with --no-apply-wrappers, and follow the text beside the file."
+                    "This agent reads the time step's labels, so the export cannot apply "
+                    "action_repeat. Export with --no-apply-wrappers, and repeat actions yourself."
                 )
             actor = _repeating(actor, layer.times, spaces.zeros(layer.spec.action, *agents))
         elif not type(layer).__module__.startswith("jaxrl.") and any(
             isinstance(inner, FrameStack | ActionRepeat) for inner in layers(layer)
         ):
             raise BadInput(
-                f"A file cannot apply {type(layer).__name__}, nor the frame_stack or action_repeat "
-                "inside it. Export with --no-apply-wrappers, and follow the text beside the file."
+                f"An export cannot apply {type(layer).__name__}, or a frame_stack or action_repeat "
+                "inside it. Export with --no-apply-wrappers, and apply the wrappers yourself."
             )
     return actor
 

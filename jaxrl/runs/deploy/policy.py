@@ -49,7 +49,10 @@ class Policy:
         if not isinstance(agent, Agent) or not isinstance(state, TrainState):
             raise BadInput("Policy takes an agent and its state. For a folder, use Policy.load.")
         if np.ndim(state.updates):
-            raise BadInput("This state holds several runs. Take one, with jax.tree.map.")
+            raise BadInput(
+                "This state holds several runs. Select one with "
+                "jax.tree.map(lambda x: x[0], state)."
+            )
         if env is not None:
             check_playable(agent, state.agent, env, 1)
         self.agent, self.state, self.env = agent, jax.device_put(state.with_per_env(None)), env
@@ -104,10 +107,10 @@ class Policy:
         return given.like_obs(raw.raw_action(self._spec, np.array(action), np))
 
     def probabilities(self, obs: Any = None, first: Any = False, **others: Any) -> np.ndarray:
-        """The probability of each discrete action. Those of several choices stand side by side.
+        """The probability of each discrete action, concatenated over a MultiDiscrete's parts.
 
         It takes the arguments of `predict`, but leaves the memory as it is. Without `obs`, it
-        tells of the observation that `predict` was last given.
+        uses the observation that was last passed to `predict`.
         """
         policy = self.distribution(obs, first, **others)
         policy = policy.discrete if isinstance(policy, Joint) else policy

@@ -90,8 +90,8 @@ def _reference(watch: Stopwatch, config: Config, run: Run) -> Reference:
         if (change := watch.weights() - start).any():
             return Reference(iteration + 1, change)
     raise BadInput(
-        f"No weight moves in the {config.run.steps:,} steps of this run, so --tune cannot check "
-        "its candidates. Tune with settings that learn."
+        f"No parameter changes in the {config.run.steps:,} steps of this run, so --tune cannot "
+        "check its candidates. Raise --steps, or use a learning rate above 0."
     )
 
 

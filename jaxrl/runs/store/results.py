@@ -87,7 +87,7 @@ def planned_runs(folder: Folder, table: dict[str, Any]) -> list[tuple[int, dict[
     zipped = table.get(_key(table, "zip_sweep")) is True
     lists = isinstance(sweep, dict) and all(x and isinstance(x, list) for x in sweep.values())
     if not lists or settings.seeds * count_combinations(sweep, zipped) > MAX_RUNS:
-        raise BadInput(f"{folder.config} has a [sweep] that no run can have had. Put it back.")
+        raise BadInput(f"{folder.config} has an invalid [sweep]. Undo the edit to that table.")
     planned = [
         (seed, overrides)
         for overrides in combinations(sweep, zipped)

@@ -106,7 +106,10 @@ def _part(
     if not name.strip():
         raise BadInput("Give the method a name.")
     if not isinstance(agent, str) or not isinstance(env, str):
-        raise BadInput('A method needs a name such as agent = "ppo", and a task one as its env.')
+        raise BadInput(
+            'Each method needs an agent, as in agent = "ppo", and each task needs an environment, '
+            'as in env = "CartPole-v1".'
+        )
     if not isinstance(search := search or {}, dict):
         raise BadInput("search is a table, as in search.gamma = { low = 0.9, high = 0.999 }.")
     search = _spelled(search)
