@@ -22,6 +22,7 @@ class Penalised(PPO):
 
 if __name__ == "__main__":
     for task in ("CartPole-v1", "Acrobot-v1", "Pendulum-v1"):
-        runs.run("ppo", task, f"runs/change/ppo-{task}", seeds=10, steps=100_000)
-        runs.run(Penalised, task, f"runs/change/penalised-{task}", seeds=10, steps=100_000)
-    runs.compare("runs/change", "docs/images/change-ppo.png")
+        runs.run("ppo", task, f"runs/change/ppo/{task}", seeds=10, steps=100_000)
+        runs.run(Penalised, task, f"runs/change/penalised/{task}", seeds=10, steps=100_000)
+    methods = {"Penalised": "runs/change/penalised", "PPO": "runs/change/ppo"}
+    runs.compare(methods, "docs/images/change-ppo.png", baseline="PPO")

@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+from typing import Any
 from unittest import mock
 
 import jax
@@ -32,20 +33,23 @@ def guard_cost(pairs: int = 25) -> float:
 
 def run_costs(steps: int) -> None:
     """The host's share of a default run, and the peak memory at a tenth of it and at its end."""
-    peaks, times = [], []
-    train = Group.train
+    peaks, starts, times = [], [], []
+    train, run_chunk = Group.train, Group._run_chunk
+
+    def noted_chunk(*arguments: Any) -> None:
+        starts.append(time.perf_counter())
+        run_chunk(*arguments)
 
     def timed(group: Group) -> bool:
-        began, compiling = time.perf_counter(), group.stages[0][1].compile_seconds
         done = train(group)
-        compiling = group.stages[0][1].compile_seconds - compiling
-        times.append(time.perf_counter() - began - compiling)
+        times.append(time.perf_counter() - starts[0])  # start-up ends with the first chunk
         return done
 
     def note_peak(row: dict) -> None:
         peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(Group, "train", timed):
+    patched = mock.patch.multiple(Group, train=timed, _run_chunk=noted_chunk)
+    with tempfile.TemporaryDirectory() as out, patched:
         summary = jaxrl.runs.run(
             "ppo", "CartPole-v1", out, steps=steps, callback=note_peak, quiet=True
         )

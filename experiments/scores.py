@@ -54,6 +54,8 @@ METHODS = {
     "sac": Method("SAC", {INVENTORY: 30_000, CHEETAH: 100_000}),
     "ppo 0.2": Method("PPO with `--preset 0.2`", SPARSE),
 }
+# PPO and A2C keep the colours that they have as controls in the other figures.
+COLOURS = {"ppo": "C1", "a2c": "C2", "impala": "C0", "pqn": "C3", "ppo 0.2": "C4"}
 
 
 def measure(method: str, env: str, seeds: int | None, folder: Path) -> None:
@@ -147,12 +149,12 @@ def draw(out: Path) -> None:
     for env, axes in zip(METHODS["ppo"].steps, figure.subplots(4, 4).flat, strict=True):
         # Seeds finish at different updates, so the points at the very end hold only some.
         end = 0.99 * METHODS["ppo"].steps[env]
-        for number, method in enumerate(["ppo", "a2c", "impala", "pqn", "ppo 0.2"]):
+        for number, (method, colour) in enumerate(COLOURS.items()):
             if rows := [x for x in rows_of(CURVES, env, method) if int(x["env_steps"]) < end]:
                 steps, low, median, high = np.array([list(r.values())[2:] for r in rows], float).T
                 label = METHODS[method].title.replace("`", "")
-                axes.plot(steps, median, color=f"C{number}", label=label, zorder=9 - number)
-                axes.fill_between(steps, low, high, color=f"C{number}", alpha=0.2, linewidth=0)
+                axes.plot(steps, median, color=colour, label=label, zorder=9 - number)
+                axes.fill_between(steps, low, high, color=colour, alpha=0.2, linewidth=0)
         axes.set_title(env.rpartition(":")[2], fontsize="medium")
         axes.spines[["top", "right"]].set_visible(False)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
