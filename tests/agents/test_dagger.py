@@ -108,7 +108,7 @@ def test_a_teacher_gets_the_mask_and_no_final_observation():
     ("teacher", "error", "message"),
     [
         (None, BadInput, "needs a teacher"),
-        (lambda obs: 2, BadInput, "gave 2.0, which is no action"),
+        (lambda obs: 2, BadInput, "gave 2.0, which is not in"),
         (lambda obs: [0, 1], BadInput, r"shape \(2,\)"),
         (lambda obs: {}["own"], KeyError, "own"),
         (lambda obs: jnp.int32(1 if obs[0] else 0), BadInput, "cannot be compiled"),
