@@ -51,6 +51,10 @@ _MARKED = {
         *("test_open.py", "test_stored_runs.py", "test_machine.py", "test_launches.py"),
         *("test_processes.py", "test_simulator_lives.py", "test_gymnasium_habits.py"),
         *("test_compilation_cache.py", "::test_interrupting_every_stage"),
+        *("test_onnx.py", "test_overlap.py", "test_dagger.py", "released/test_manual.py"),
+        *("::test_another_mode_reuses", "::test_an_update_enters", "::test_features_combine"),
+        *("::test_every_environment_traces", "::test_training_evaluation_and_export_stay"),
+        *("::test_every_agent_shows", "::test_it_goes_on_after_a_kill", "::test_pong_trains"),
     ),
     "quick": (
         *("jaxrl/", "tests/losses/", "tests/learning/", "tests/envs/tasks/", "test_distributions"),

@@ -1,5 +1,7 @@
 """Every fixed-size Gymnasium space, in any nesting, as observation and as action."""
 
+import warnings
+
 import gymnasium
 import jax
 import numpy as np
@@ -67,8 +69,8 @@ def first_of_batch(tree):
 
 def assert_contains(space, action):
     scalar = lambda x: x[()] if x.shape == () and x.dtype.kind != "f" else x  # noqa: E731
-    with np.testing.suppress_warnings() as quiet:
-        quiet.filter(UserWarning, ".*Casting input")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Casting input", UserWarning)
         assert space.contains(jax.tree.map(scalar, action)), (action, space)
 
 
