@@ -30,7 +30,7 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 TASKS = {
     "brax:inverted_pendulum": ("return", ["ppo"], 1),
-    "playground:CartpoleBalance": ("return", ["ppo"], 1),
+    "playground:CartpoleBalance": ("return", ["ppo"], 3),
     "craftax:Craftax-Classic-Symbolic-v1": ("achievements", ["ppo"], 1),
     "navix:Navix-DoorKey-5x5-v0": ("success", ["ppo"], 1),
     "xminigrid:MiniGrid-DoorKey-5x5": ("success", ["ppo"], 1),
